@@ -1,0 +1,1 @@
+"""Reading, reshaping and encoding audio."""

@@ -1,0 +1,29 @@
+"""Every error that voxpool raises on purpose. Bad input is a `ValueError`; a failure to serve is a `RuntimeError`."""
+
+
+class VoxpoolError(Exception):
+    """An error whose message is complete enough to show without a traceback."""
+
+
+class InvalidRequestError(VoxpoolError, ValueError):
+    """A request's text, audio or arguments cannot be used."""
+
+
+class ConfigError(VoxpoolError, ValueError):
+    """The settings are invalid, or this machine cannot meet them."""
+
+
+class CheckpointError(VoxpoolError, ValueError):
+    """A model's or an adapter's files are missing, damaged or of the wrong shape."""
+
+
+class WorkerDiedError(VoxpoolError, RuntimeError):
+    """No worker process is left that could finish the request."""
+
+
+class OverloadedError(VoxpoolError, RuntimeError):
+    """More requests are waiting than `max_queued_requests` allows."""
+
+
+class NumericalError(VoxpoolError, RuntimeError):
+    """The model's output for this request was not finite."""
