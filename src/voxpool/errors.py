@@ -9,6 +9,10 @@ class InvalidRequestError(VoxpoolError, ValueError):
     """A request's text, audio or arguments cannot be used."""
 
 
+class UnknownVoiceError(InvalidRequestError):
+    """No saved or built-in voice has that name."""
+
+
 class ConfigError(VoxpoolError, ValueError):
     """The settings are invalid, or this machine cannot meet them."""
 

@@ -1,0 +1,131 @@
+import io
+
+import av
+import librosa
+import numpy as np
+import pytest
+import soundfile
+import soxr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.listening import SPEECH, median_pitch
+from voxpool.audio.decode import decode_audio
+from voxpool.errors import InvalidRequestError
+
+CLIP, RATE = soundfile.read(SPEECH / "woman.wav", dtype="float32")
+
+
+def decode(data, max_seconds=120):
+    return decode_audio(data, 16000, min_seconds=0.3, max_seconds=max_seconds)
+
+
+def with_soundfile(rate=RATE, format="WAV", subtype=None, gains=(1,), clip=CLIP):
+    file = io.BytesIO()
+    soundfile.write(file, np.outer(soxr.resample(clip, RATE, rate), gains), rate, format=format, subtype=subtype)
+    return file.getvalue()
+
+
+def with_ffmpeg(format, codec, rate=48000, clip=CLIP, codec_options=None, **options):
+    file = io.BytesIO()
+    with av.open(file, "w", format=format, options=options) as container:
+        stream = container.add_stream(codec, rate=rate, layout="mono", options=codec_options)
+        frame = av.AudioFrame.from_ndarray(soxr.resample(clip, RATE, rate)[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return file.getvalue()
+
+
+def streamed_wav(size):
+    wav = with_soundfile()
+    return wav[:4] + size + wav[8:40] + size + wav[44:]
+
+
+FILES = {
+    "m4a with its index at the end": lambda: with_ffmpeg("ipod", "aac", 44100),
+    "aac": lambda: with_ffmpeg("adts", "aac"),
+    "webm": lambda: with_ffmpeg("webm", "libopus"),
+    "webm as a browser records it": lambda: with_ffmpeg("webm", "libopus", live="1"),
+    "ogg opus": lambda: with_ffmpeg("ogg", "libopus"),
+    "ogg vorbis": lambda: with_soundfile(format="OGG"),
+    "mp3": lambda: with_ffmpeg("mp3", "libmp3lame", 44100),
+    "mp3 of variable bitrate that states no length": lambda: with_ffmpeg(
+        "mp3", "libmp3lame", 44100, codec_options={"abr": "1", "b": "64000"}, write_xing="0"
+    ),
+    "flac": lambda: with_soundfile(format="FLAC"),
+    "aiff": lambda: with_soundfile(format="AIFF"),
+    "8 kHz mu-law": lambda: with_soundfile(8000, subtype="ULAW"),
+    "44.1 kHz stereo": lambda: with_soundfile(44100, gains=(1, 1)),
+    "24-bit": lambda: with_soundfile(48000, subtype="PCM_24"),
+    "float": lambda: with_soundfile(subtype="FLOAT"),
+    "right channel only": lambda: with_soundfile(gains=(0, 1)),
+    "channels of opposite polarity": lambda: with_soundfile(gains=(1, -1)),
+    "piped wav of length 0": lambda: streamed_wav(b"\0\0\0\0"),
+    "piped wav of endless length": lambda: streamed_wav(b"\xff\xff\xff\xff"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_pitch_and_length(name):
+    samples = decode(FILES[name]())
+    assert samples.dtype == np.float32
+    assert len(samples) / 16000 == pytest.approx(len(CLIP) / RATE, abs=0.08)
+    assert median_pitch(samples, 16000) == pytest.approx(median_pitch(CLIP, RATE), rel=0.03)
+    assert samples.std() > 0.4 * CLIP.std()
+
+
+@pytest.mark.parametrize("name", ["44.1 kHz stereo", "8 kHz mu-law", "right channel only", "flac", "mp3"])
+def test_samples_equal_those_that_the_official_code_loads(name):
+    data = FILES[name]()
+    np.testing.assert_array_equal(decode(data), librosa.load(io.BytesIO(data), sr=16000, mono=True)[0])
+
+
+@pytest.mark.parametrize("name", ["flac", "mp3", "webm as a browser records it"])
+def test_audio_past_the_limit_is_refused_by_its_number(name):
+    with pytest.raises(InvalidRequestError, match="limit of 2 s"):
+        decode(FILES[name](), max_seconds=2)
+
+
+def test_a_playlist_that_names_a_real_clip_is_not_followed(tmp_path, monkeypatch):
+    (tmp_path / "clip.mp3").write_bytes(FILES["mp3"]())
+    monkeypatch.chdir(tmp_path)
+    for playlist in (
+        "ffconcat version 1.0\nfile clip.mp3\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXTINF:3,\nclip.mp3\n#EXT-X-ENDLIST\n",
+        "Dear diary, this is not audio.\n" * 50,
+    ):
+        with pytest.raises(InvalidRequestError, match="WAV, MP3, FLAC"):
+            decode(playlist.encode())
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (lambda: b"", "empty"),
+        (lambda: with_soundfile()[:44], "no samples"),
+        (lambda: with_soundfile(clip=CLIP[:800]), "minimum is 0.3 s"),
+        (lambda: with_soundfile(100), "100 Hz"),
+        (lambda: with_soundfile(subtype="FLOAT", gains=(np.nan,)), "NaN"),
+    ],
+)
+def test_unusable_audio_is_refused_by_its_cause(data, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        decode(data())
+
+
+@pytest.mark.parametrize("name", ["m4a with its index at the end", "webm", "mp3", "flac", "24-bit", "ogg opus"])
+def test_a_damaged_file_decodes_or_is_refused(name):
+    whole = FILES[name]()
+
+    @settings(max_examples=25, derandomize=True, deadline=None)
+    @given(st.integers(-600, 600), st.binary(min_size=1, max_size=4), st.integers(0, len(whole)) | st.none())
+    def check(position, damage, length):
+        data = bytearray(whole)
+        data[position : position + len(damage)] = damage
+        try:
+            samples = decode(bytes(data[:length]))
+        except InvalidRequestError:
+            return
+        assert samples.ndim == 1 and np.isfinite(samples).all()
+
+    check()
