@@ -1,0 +1,69 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from voxpool.text.cleanup import end_sentence, is_speakable, strip_decoration
+
+
+@pytest.mark.parametrize(
+    ("written", "plain"),
+    [
+        ("**Buy** _oat_ ~~cow~~ `milk` 🥛!", "Buy oat cow milk!"),
+        ("2 * 3, 2*3, (1+2)*4, x * y and *5* or **10** *6*", "2 × 3, 2×3, (1+2)×4, x × y and 5 or 10 6"),
+        ("See [the docs](https://a.org/b_(c)) or ![a cat](cat.png)[^1].", "See the docs or a cat."),
+        ("Go to https://www.example.com/a/b?c=1, then <https://x.org>.", "Go to example.com, then x.org."),
+        ("<p>Tom &amp; <b>Jerry</b><br/>run</p> if a < b and c > d", "Tom & Jerry run if a < b and c > d"),
+        ("snake_case and C# cost \\$5", "snake case and C# cost $5"),
+        ("Hi 👩🏽‍🚀 ❤️ 🇫🇷 1️⃣", "Hi 1"),
+        ("| tea | 3 |", "tea, 3"),
+        ("cafe\u0301\u00a0it’s", "café it's"),
+        ("请重{xin1}登录，“好”。{HH AH0 L OW1}", "请重{xin1}登录，“好”。{HH AH0 L OW1}"),
+        ("می\u200cروم", "می\u200cروم"),
+    ],
+)
+def test_words_stay_and_decoration_goes(written, plain):
+    assert strip_decoration(written) == plain
+
+
+@pytest.mark.parametrize(
+    ("text", "ended"),
+    [
+        ("Leave it on the top shelf", "Leave it on the top shelf."),
+        ("Leave it on the top shelf,", "Leave it on the top shelf."),
+        ('He said "go,"', 'He said "go".'),
+        ('He said "go!"', 'He said "go!"'),
+        ("Really?,", "Really?"),
+        ("Say {HH AH0 L OW1}", "Say {HH AH0 L OW1}."),
+        ("放在架子上，", "放在架子上。"),
+        ("यह किताब है", "यह किताब है।"),
+    ],
+)
+def test_a_sentence_end_is_added_where_there_is_none(text, ended):
+    assert end_sentence(text) == ended
+
+
+@pytest.mark.parametrize("text", ["", " \n ", "?!", "🙂", "***", "ℹ️"])
+def test_text_without_a_letter_or_digit_is_not_speakable(text):
+    assert not is_speakable(text)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.text(st.sampled_from("ab1 *_`[]()<>|#&;\\!.,\n🙂好") | st.characters(codec="utf-8")))
+def test_any_text_comes_out_as_one_trimmed_line_that_can_be_ended(text):
+    plain = strip_decoration(text)
+    assert plain == " ".join(plain.split())
+    assert "🙂" not in plain
+    assert end_sentence(end_sentence(plain)) == end_sentence(plain)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.text("abcé好", min_size=2),
+            st.sampled_from(["{}", "**{}**", "_{}_", "`{}`", "[{}](u)", "<i>{}</i>", "{}🎉"]),
+        )
+    )
+)
+def test_decorated_words_come_out_as_the_words(words):
+    assert strip_decoration(" ".join(form.format(word) for word, form in words)) == " ".join(word for word, _ in words)

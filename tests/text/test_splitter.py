@@ -1,0 +1,167 @@
+import textwrap
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.listening import SENTENCES
+from voxpool.errors import InvalidRequestError
+from voxpool.text.duration import estimate_seconds
+from voxpool.text.layout import LINE, NO_PAUSE, PARAGRAPH, Pause
+from voxpool.text.splitter import MAX_SECONDS, Part, Splitter, split_text
+
+STORY = "\n\n".join(" ".join(SENTENCES[at : at + 6]) for at in range(0, 60, 6))
+CHINESE = "\n\n".join(
+    ["清晨的阳光照进了小小的厨房，奶奶正在慢慢地煮一锅香甜的粥。孩子们还没有起床，院子里很安静。" * 4] * 3
+)
+
+
+def parts(text, max_seconds=MAX_SECONDS):
+    return list(split_text(text, max_seconds, clean=True))
+
+
+def from_pieces(pieces, max_seconds=MAX_SECONDS, clean=True, live=True):
+    splitter = Splitter(max_seconds, clean=clean, live=live)
+    return [part for piece in pieces for part in splitter.feed(piece)] + splitter.close()
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Ask Dr. Lee about it.", "She knows."],
+        ["It costs 1,204.50 or 3.5 more.", "Mr. J. R. Smith paid in the U.S. Army store."],
+        ['"Why?" she asked.', '"Because."', "He left... and came back."],
+        ["See example.com or fig. 3 for more!", "Is it there?", "**Yes.**", "Good."],
+        ["He said no.", "Then he left.", "and so did we."],
+        ["退款 2468.05 元。", "他说：“好！”", "真的吗?", "是的。"],
+        ["これは本です。", "そうですか？"],
+        ["यह एक किताब है।", "वह घर है।"],
+        ["هل أنت هنا؟", "نعم."],
+        ["Это книга.", "Да!"],
+        ["« Bonjour ! »", "Il est parti."],
+    ],
+)
+def test_sentences_end_where_a_reader_would_end_them(sentences):
+    text = "Start. " + ("" if "。" in sentences[0] else " ").join(sentences)
+    assert [part.text for part in from_pieces(text, clean=False)] == ["Start.", *sentences]
+
+
+def test_a_short_text_stays_whole_and_a_long_one_opens_with_a_short_part():
+    short = " ".join(SENTENCES[:4])
+    assert parts(short) == [Part(short, NO_PAUSE)]
+    story = parts(STORY)
+    assert story[0].text == SENTENCES[0]
+    assert " ".join(part.text for part in story) == " ".join(SENTENCES)
+    assert all(part.text[-1] in ".?!" for part in story)
+    assert sum(part.pause == PARAGRAPH for part in story) == 9
+
+
+@pytest.mark.parametrize("max_seconds", [4, MAX_SECONDS])
+@pytest.mark.parametrize(
+    "unit", ["pay Dr. Lee 1,204.50 now {HH AH0 L OW1} and ", "请重{xin1}登录退款2468.05元", "a", "ที่นี่"]
+)
+def test_8000_characters_without_a_sentence_end_are_cut_between_whole_things(unit, max_seconds):
+    text = unit * (8000 // len(unit))
+    texts = [part.text for part in parts(text, max_seconds)]
+    assert "".join(texts).replace(" ", "") == text.replace(" ", "")
+    assert max(map(estimate_seconds, texts)) <= max_seconds
+    for whole in ("Dr. Lee", "1,204.50", "{HH AH0 L OW1}", "{xin1}", "2468.05元", "ที่"):
+        assert sum(part.count(whole) for part in texts) == text.count(whole)
+
+
+@pytest.mark.parametrize("line", ["Item {}", "- item {}", "{}. Buy some more of the red apples", "apples {}"])
+def test_each_of_500_list_lines_is_followed_by_a_pause(line):
+    lines = [line.format(number) for number in range(1, 501)]
+    listed = parts("\n".join(lines))
+    assert [part.text for part in listed] == [line.removeprefix("- ") for line in lines]
+    assert {part.pause for part in listed[1:]} == {LINE}
+
+
+def test_markdown_with_crlf_keeps_words_and_arithmetic():
+    text = "## Plan\r\n- **Buy** “oat” milk 🥛\r\n2 * 3 = 6\r\n\r\n---\r\n```python\r\nprint it\r\n```\r\n> Done\r\n"
+    assert parts(text) == [
+        Part("Plan", NO_PAUSE),
+        Part('Buy "oat" milk', PARAGRAPH),
+        Part("2 × 3 = 6", LINE),
+        Part("print it", PARAGRAPH),
+        Part("Done", PARAGRAPH),
+    ]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "  \n"])
+@pytest.mark.parametrize("width", [30, 40, 60, 72, 80, 100, 120])
+@pytest.mark.parametrize("text", [STORY, CHINESE], ids=["english", "chinese"])
+def test_hard_wrapped_text_is_split_as_the_unwrapped_is(text, width, newline):
+    characters = max(20, width // 2) if text is CHINESE else width
+    wrapped = "\n\n".join(textwrap.fill(paragraph, characters) for paragraph in text.split("\n\n"))
+    assert parts(wrapped.replace("\n", newline)) == parts(text)
+
+
+def test_paragraphs_written_one_a_line_are_paragraphs():
+    assert parts(STORY.replace("\n\n", "\n")) == parts(STORY)
+
+
+def test_break_tags_replace_the_usual_pause_and_add_up():
+    text = "<break time='1s'/>One.\n\n<break time=\"500ms\" />Two <break time='1.5s'/><BREAK/> three.<break time='2s'>"
+    assert [(part.text, part.pause) for part in parts(text)] == [
+        (words, Pause(seconds, exact=True)) for words, seconds in [("One.", 1), ("Two", 0.5), ("three.", 2), ("", 2)]
+    ]
+
+
+@pytest.mark.parametrize(("tag", "cause"), [('<break time="soon"/>', "500ms"), ('<break time="61s"/>', "limit is 60")])
+def test_a_bad_break_tag_is_refused(tag, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        parts(f"One {tag} two.")
+
+
+def test_live_text_gives_its_first_clause_and_then_each_sentence_as_soon_as_it_is_complete():
+    splitter = Splitter(MAX_SECONDS, clean=True, live=True)
+    pieces = ["When we", " came back,", " the kettle", " was warm, and", " loud.", " It cost 1.", "5 pounds."]
+    given_after = [[part.text for part in splitter.feed(piece)] for piece in pieces]
+    assert given_after == [[], [], ["When we came back,"], [], [], ["the kettle was warm, and loud."], []]
+    assert [part.text for part in splitter.rest()] == ["It cost 1.5 pounds."]
+
+
+@pytest.mark.parametrize(
+    ("text", "complete"),
+    [
+        ("Hello.", True),
+        ("Well then, ", True),
+        ("你好。", True),
+        ("It is 3.", False),
+        ("Ask Dr.", False),
+        ("Hel", False),
+    ],
+)
+def test_when_the_writer_pauses_only_what_looks_complete_is_given(text, complete):
+    splitter = Splitter(MAX_SECONDS, clean=True, live=True)
+    assert bool(splitter.feed(text) + splitter.rest()) == complete
+
+
+FRAGMENTS = [
+    *'\n\n\n\r     .,!?:。，”"*#-|<>{}(…好a1',
+    *["Dr. ", "word ", "The ", "3.5", "- ", "1. ", "## ", "```", "🙂", "\u00ad", "{xin1}", SENTENCES[0]],
+    *['<break time="1s"/>', "<bre", "some words that run on and on "],
+]
+texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=60).map("".join)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(texts, st.lists(st.integers(0, 400), max_size=30), st.sampled_from([2, 16]), st.booleans())
+def test_where_pieces_are_cut_makes_no_difference(text, cuts, max_seconds, live):
+    pieces = [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
+    whole = from_pieces([text], max_seconds, live=live)
+    assert from_pieces(pieces, max_seconds, live=live) == whole
+    assert from_pieces(text, max_seconds, live=live) == whole
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(texts.filter(lambda text: "<b" not in text and "```" not in text), st.sampled_from([2, 16]))
+def test_no_letter_or_digit_is_lost_or_repeated_and_no_part_is_too_long(text, max_seconds):
+    def content(text):
+        return [character for character in text if character.isalpha() or character.isdigit()]
+
+    split = [part.text for part in split_text(text, max_seconds, clean=False)]
+    assert content("".join(split)) == content(text)
+    assert all(0 < estimate_seconds(part) <= max_seconds + 1e-6 for part in split)
