@@ -1,0 +1,1 @@
+"""A model's files. Only `weights` imports torch."""

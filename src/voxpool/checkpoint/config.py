@@ -1,0 +1,219 @@
+"""A model's `config.json`. The three releases differ only in what stands here."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from voxpool.checkpoint.files import read_json
+from voxpool.config import describe_problems
+from voxpool.errors import CheckpointError
+
+Size = Annotated[int, Field(gt=0, lt=2**31)]
+Positive = Annotated[float, Field(gt=0)]
+Rates = Annotated[list[Annotated[int, Field(ge=2, le=1024)]], Field(min_length=1)]
+
+DILATIONS = (1, 3, 9)  # of the residual units in each block of the VAE
+TAPS = 7
+
+# What the official config classes assume for keys that are absent.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "voxcpm": {
+        "patch_size": 2,
+        "residual_lm_num_layers": 6,
+        "scalar_quantization_latent_dim": 256,
+        "audio_vae_config": {"decoder_dim": 1536, "decoder_rates": [8, 8, 5, 2]},
+    },
+    "voxcpm2": {
+        "patch_size": 4,
+        "residual_lm_num_layers": 8,
+        "scalar_quantization_latent_dim": 512,
+        "audio_vae_config": {
+            "decoder_dim": 2048,
+            "decoder_rates": [8, 6, 5, 2, 2, 2],
+            "out_sample_rate": 48000,
+            "sr_bin_boundaries": [20000, 30000, 40000],
+        },
+    },
+}
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class RopeScaling(_Section):
+    long_factor: list[Positive]
+    short_factor: list[Positive]
+    original_max_position_embeddings: Annotated[Size, Field(gt=1)]
+
+
+class LMConfig(_Section):
+    hidden_size: Size
+    intermediate_size: Size
+    num_attention_heads: Size
+    num_hidden_layers: Size
+    num_key_value_heads: Size
+    kv_channels: Size | None = None
+    vocab_size: Annotated[Size, Field(gt=104)]  # it holds the audio markers
+    max_position_embeddings: Size
+    rms_norm_eps: Positive
+    rope_theta: Positive
+    rope_scaling: RopeScaling
+    no_rope: Literal[False] = False
+    use_mup: bool = True
+    scale_emb: float
+    scale_depth: float
+
+    @property
+    def rope_factors(self) -> list[float]:
+        scaling = self.rope_scaling
+        extended = self.max_position_embeddings > scaling.original_max_position_embeddings
+        return scaling.long_factor if extended else scaling.short_factor
+
+
+class LocalConfig(_Section):
+    """The patch encoder or the DiT."""
+
+    hidden_dim: Size = 1024
+    ffn_dim: Size = 4096
+    num_heads: Size = 16
+    num_layers: Size = 4
+    kv_channels: Size | None = None
+    dit_mean_mode: bool = False
+
+
+class VAEConfig(_Section):
+    encoder_dim: Size = 128
+    encoder_rates: Rates = [2, 5, 8, 8]
+    latent_dim: Size = 64
+    decoder_dim: Size
+    decoder_rates: Rates
+    sample_rate: Size = 16000
+    out_sample_rate: Size | None = None
+    sr_bin_boundaries: list[int] | None = None
+    # The official code has further variants, which no release uses.
+    depthwise: Literal[True] = True
+    use_noise_block: Literal[False] = False
+    cond_type: Literal["scale_bias", "scale_bias_init"] = "scale_bias"
+    cond_out_layer: Literal[False] = False
+
+
+@dataclass(frozen=True)
+class StackShape:
+    layers: int
+    width: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class ModelConfig(_Section):
+    architecture: Literal["voxcpm", "voxcpm2"]
+    lm_config: LMConfig
+    encoder_config: LocalConfig
+    dit_config: LocalConfig
+    audio_vae_config: VAEConfig
+    patch_size: Size
+    feat_dim: Size = 64
+    residual_lm_num_layers: Size
+    residual_lm_no_rope: bool = False
+    scalar_quantization_latent_dim: Size
+    scalar_quantization_scale: Size = 9
+    dit_mean_mode: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> "ModelConfig":
+        path = folder / "config.json"
+        raw = read_json(path)
+        architecture = str(raw.get("architecture", "voxcpm")).lower()
+        if architecture not in _DEFAULTS:
+            raise CheckpointError(f"{path} has the architecture {architecture!r}, not 'voxcpm' or 'voxcpm2'.")
+        defaults, vae = _DEFAULTS[architecture], raw.get("audio_vae_config") or {}
+        if isinstance(vae, dict):
+            vae = defaults["audio_vae_config"] | vae
+        try:
+            return cls.model_validate(defaults | raw | {"architecture": architecture, "audio_vae_config": vae})
+        except ValidationError as error:
+            raise CheckpointError(f"{path} is not a usable VoxCPM config. {describe_problems(error)}.") from None
+
+    @model_validator(mode="after")
+    def _check_sizes_agree(self) -> "ModelConfig":
+        if self.feat_dim != self.audio_vae_config.latent_dim:
+            raise ValueError("feat_dim must equal the VAE's latent_dim")
+        for shape in (self.base_lm, self.encoder, self.dit):
+            if shape.heads % shape.kv_heads:
+                raise ValueError("every stack's heads must be a multiple of num_key_value_heads")
+            if shape.head_dim != 2 * len(self.lm_config.rope_factors):
+                raise ValueError("every stack's head size must be twice the number of rope_scaling factors")
+        return self
+
+    @property
+    def is_v2(self) -> bool:
+        """VoxCPM2, which alone has reference audio and voice design."""
+        return self.architecture == "voxcpm2"
+
+    @property
+    def base_lm(self) -> StackShape:
+        lm = self.lm_config
+        return self._shape(
+            lm.num_hidden_layers, lm.hidden_size, lm.intermediate_size, lm.num_attention_heads, lm.kv_channels
+        )
+
+    @property
+    def encoder(self) -> StackShape:
+        return self._local_shape(self.encoder_config)
+
+    @property
+    def dit(self) -> StackShape:
+        return self._local_shape(self.dit_config)
+
+    def _local_shape(self, local: LocalConfig) -> StackShape:
+        return self._shape(local.num_layers, local.hidden_dim, local.ffn_dim, local.num_heads, local.kv_channels)
+
+    def _shape(self, layers: int, width: int, ffn: int, heads: int, head_dim: int | None) -> StackShape:
+        return StackShape(layers, width, ffn, heads, self.lm_config.num_key_value_heads, head_dim or width // heads)
+
+    @property
+    def dit_tokens(self) -> int:
+        return (3 if self.is_v2 else 1) + 2 * self.patch_size
+
+    @property
+    def encoder_sample_rate(self) -> int:
+        return self.audio_vae_config.sample_rate
+
+    @property
+    def sample_rate(self) -> int:
+        return self.audio_vae_config.out_sample_rate or self.encoder_sample_rate
+
+    @property
+    def encoder_patch_samples(self) -> int:
+        return self.patch_size * math.prod(self.audio_vae_config.encoder_rates)
+
+    @property
+    def patch_samples(self) -> int:
+        return self.patch_size * math.prod(self.audio_vae_config.decoder_rates)
+
+    @property
+    def patch_seconds(self) -> float:
+        return self.patch_samples / self.sample_rate
+
+    @property
+    def patch_bytes(self) -> int:
+        return 4 * self.patch_size * self.feat_dim
+
+    @property
+    def prompt_context_patches(self) -> int:
+        """How many of a prompt's last patches the official code decodes before the first new one."""
+        return 3 if self.is_v2 else 2
+
+    @property
+    def receptive_patches(self) -> int:
+        """How many earlier patches a patch's audio depends on."""
+        steps = TAPS - 1
+        for rate in reversed(self.audio_vae_config.decoder_rates):
+            steps = math.ceil((steps + (TAPS - 1) * sum(DILATIONS)) / rate) + 1
+        return math.ceil((steps + TAPS - 1) / self.patch_size)

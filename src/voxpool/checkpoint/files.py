@@ -1,0 +1,75 @@
+"""Finding a model's folder, and the files in it."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from voxpool.errors import CheckpointError
+
+DEMO = Path(__file__).parents[1] / "demo"
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+_VAE_STEM = "audiovae"
+_NOT_WEIGHTS = (_VAE_STEM, "lora_", "optimizer", "scheduler", "training_", "rng_state", ".")
+
+
+def local_folder(model: str | os.PathLike[str]) -> Path | None:
+    """The folder that `model` names, or None if it is a hub id."""
+    if model == "demo":
+        return DEMO
+    path = Path(os.path.expanduser(model))
+    if os.path.isdir(path):
+        return path.absolute()
+    if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not os.path.exists(path):
+        return None
+    raise CheckpointError(
+        f'The model {os.fspath(model)!r} is not a folder, a hub id such as openbmb/VoxCPM2, or "demo".'
+    )
+
+
+def download(hub_id: str) -> Path:
+    """Fetch a model from Hugging Face, with progress bars, unless it is in the hub's cache."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=[f"*{end}" for end in (".json", *_WEIGHT_SUFFIXES)]))
+    except Exception as error:  # the hub's errors share no base class with its HTTP client's
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"{hub_id!r} is not a local folder, and could not be downloaded: {cause}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object in UTF-8 or UTF-16, with or without a byte order mark."""
+    try:
+        check_not_pointer(path)
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object.")
+    return content
+
+
+def check_not_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The main weights: one file, or all its shards."""
+    for suffix in _WEIGHT_SUFFIXES:
+        files = sorted(file for file in folder.glob(f"*{suffix}") if not file.name.startswith(_NOT_WEIGHTS))
+        if files:
+            return [file for file in files if file.stem in ("model", "pytorch_model")][:1] or files
+    raise CheckpointError(f"{folder} has no weights: expected model.safetensors, pytorch_model.bin or their shards.")
+
+
+def vae_file(folder: Path) -> Path:
+    for suffix in _WEIGHT_SUFFIXES:
+        if (file := folder / f"{_VAE_STEM}{suffix}").exists():
+            return file
+    raise CheckpointError(f"{folder} has no audio VAE: expected audiovae.pth or audiovae.safetensors.")

@@ -1,0 +1,114 @@
+"""Linear layers: reading, joining and quantising their weights, and applying adapters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from voxpool.checkpoint.weights import Weights
+from voxpool.config import LoRAConfig, Quantization
+from voxpool.errors import CheckpointError
+from voxpool.ops.operands import LowRank, Matrix, Quantized, is_fp8
+from voxpool.ops.reference import Ops
+
+
+@dataclass(frozen=True)
+class AdapterSite:
+    """Where an adapter's matrices for one of the checkpoint's layers go."""
+
+    down: Tensor  # [adapters, rank, in]
+    up: Tensor  # [adapters, out, rank]
+    gain: float  # that the layer's own weights were multiplied by
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`adapters` names each row group's adapter; None runs the base model alone."""
+
+    ops: Ops
+    weight: Matrix
+    bias: Tensor | None
+    lora: LowRank | None
+
+    def takes_fp8(self, adapters: Tensor | None) -> bool:
+        return is_fp8(self.weight) and (self.lora is None or adapters is None)
+
+    def __call__(self, x: Matrix, adapters: Tensor | None = None) -> Tensor:
+        if self.bias is None:
+            out = self.ops.linear(x, self.weight)
+        else:
+            assert isinstance(x, Tensor) and isinstance(self.weight, Tensor)
+            out = torch.nn.functional.linear(x, self.weight, self.bias)
+        self._adapt(out, x, adapters)
+        return out
+
+    def branch(self, x: Matrix, adapters: Tensor | None) -> Tensor:
+        parts = self.ops.branch(x, self.weight)
+        self._adapt(parts[0], x, adapters)
+        return parts
+
+    def gated(self, x: Matrix, adapters: Tensor | None, to_fp8: bool) -> Matrix:
+        if self.lora is None or adapters is None:
+            return self.ops.gated(x, self.weight, to_fp8)
+        return self.ops.swiglu(self(x, adapters), to_fp8)
+
+    def _adapt(self, out: Tensor, x: Matrix, adapters: Tensor | None) -> None:
+        if self.lora is not None and adapters is not None:
+            assert isinstance(x, Tensor)
+            self.ops.add_low_rank(out, x, self.lora, adapters)
+
+
+@dataclass
+class Builder:
+    """Turns a checkpoint's tensors into layers for one device."""
+
+    weights: Weights
+    ops: Ops
+    dtype: torch.dtype
+    quantization: Quantization | None = None
+    lora: LoRAConfig | None = None
+    adapter_sites: dict[str, AdapterSite] = field(default_factory=dict)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self._cast(name, self.weights.take(name, *shape))
+
+    def projection(self, name: str, outputs: int, inputs: int) -> Linear:
+        """A layer with a bias. These are small and sensitive, and never quantised."""
+        lora = self._low_rank({name: outputs}, inputs, {})
+        weight, bias = self.tensor(f"{name}.weight", outputs, inputs), self.tensor(f"{name}.bias", outputs)
+        return Linear(self.ops, weight, bias, lora)
+
+    def joined(self, parts: dict[str, Tensor], gains: dict[str, float], fp8: bool) -> Linear:
+        """One layer whose output is that of all `parts`, some of them multiplied by a gain."""
+        matrix = torch.cat([part * gains[name] if name in gains else part for name, part in parts.items()])
+        quantize: Callable[[Tensor, torch.dtype], Quantized] | None = None
+        if self.quantization == "int8":
+            quantize = Quantized.int8
+        elif self.quantization == "fp8" and fp8:
+            quantize = Quantized.fp8
+        weight = self._cast(next(iter(parts)), matrix)
+        lora = self._low_rank({name: len(part) for name, part in parts.items()}, matrix.size(1), gains)
+        return Linear(self.ops, quantize(matrix, self.dtype) if quantize else weight, None, lora)
+
+    def _cast(self, name: str, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self.dtype)
+        if self.dtype == torch.float16 and tensor.isinf().any():
+            raise CheckpointError(f'{name} has values too large for float16. Use dtype="bfloat16" or "float32".')
+        return tensor
+
+    def _low_rank(self, sizes: dict[str, int], inputs: int, gains: dict[str, float]) -> LowRank | None:
+        if self.lora is None or not any(self.lora.targets(name) for name in sizes):
+            return None
+        rank = max(16, 1 << (self.lora.max_lora_rank - 1).bit_length())  # what a tensor core's tile takes
+        down, up = (
+            torch.zeros(self.lora.max_loras, *shape, dtype=self.dtype, device=self.weights.device)
+            for shape in ((len(sizes) * rank, inputs), (sum(sizes.values()), rank))
+        )
+        first = 0
+        for index, (name, size) in enumerate(sizes.items()):
+            if self.lora.targets(name):
+                views = down[:, index * rank : (index + 1) * rank], up[:, first : first + size]
+                self.adapter_sites[name] = AdapterSite(*views, gains.get(name, 1.0))
+            first += size
+        return LowRank(down, up, tuple(sizes.values()))

@@ -1,0 +1,122 @@
+"""The transformer that all four stacks are made of."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from voxpool.checkpoint.config import LMConfig, StackShape
+from voxpool.model.linear import Builder
+from voxpool.ops.operands import TokenBatch
+from voxpool.ops.reference import residual_dtype
+
+_FLOAT16_CEILING = 2.0**15  # half of its largest number, which leaves room for rounding and adapters
+
+
+def table_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The official code rounds its RoPE and time tables to the model's dtype, and the models learnt bfloat16's."""
+    return torch.float32 if dtype == torch.float32 else torch.bfloat16
+
+
+def rope_table(config: LMConfig, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Each position's cosines, then its sines: float32 `[length, head size]`."""
+    factors = torch.tensor(config.rope_factors)
+    frequencies = 1 / config.rope_theta ** (torch.arange(len(factors)) / len(factors))
+    angles = torch.outer(torch.arange(length).float(), 1 / factors) * frequencies
+    original = config.rope_scaling.original_max_position_embeddings
+    magnitude = math.sqrt(1 + math.log(config.max_position_embeddings / original) / math.log(original))
+    return (torch.cat([angles.cos(), angles.sin()], 1) * magnitude).to(table_dtype(dtype)).float().to(device)
+
+
+def _output_bounds(matrix: Tensor, norm: Tensor) -> Tensor:
+    """The largest value that each output can take after an RMS norm, by the Cauchy-Schwarz inequality."""
+    bounds: Tensor = torch.linalg.vector_norm(matrix * norm, dim=1) * math.sqrt(len(norm))
+    return bounds
+
+
+def _float16_gain(bounds: Tensor) -> float:
+    """The power of two, at most 1, that brings all `bounds` within float16."""
+    return 2.0 ** -max(0, math.frexp(float(bounds.max()) / _FLOAT16_CEILING)[1])
+
+
+class Layer:
+    def __init__(self, builder: Builder, name: str, shape: StackShape, branch_scale: float, fp8: bool) -> None:
+        def take(inputs: int, **outputs: int) -> dict[str, Tensor]:
+            layers = {
+                f"{name}.{'self_attn' if len(short) == 1 else 'mlp'}.{short}_proj": size
+                for short, size in outputs.items()
+            }
+            return {layer: builder.weights.take(f"{layer}.weight", size, inputs) for layer, size in layers.items()}
+
+        q_size, kv_size = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        self.attention_norm = builder.tensor(f"{name}.input_layernorm.weight", shape.width)
+        self.mlp_norm = builder.tensor(f"{name}.post_attention_layernorm.weight", shape.width)
+        qkv = take(shape.width, q=q_size, k=kv_size, v=kv_size)
+        gate_up = take(shape.width, gate=shape.ffn, up=shape.ffn)
+        v_name, (gate_name, up_name) = list(qkv)[2], gate_up
+
+        # In float16, shrink the values and the MLP's product until no input can overflow them. Both enter their
+        # branch linearly, so the float32 residual stream can undo it exactly.
+        v_gain = up_gain = 1.0
+        if builder.dtype == torch.float16:
+            v_gain = _float16_gain(_output_bounds(qkv[v_name], self.attention_norm))
+            gate_bounds = _output_bounds(gate_up[gate_name], self.mlp_norm).clamp_min(1)
+            up_gain = _float16_gain(gate_bounds * _output_bounds(gate_up[up_name], self.mlp_norm))
+        self.attention_scale, self.mlp_scale = branch_scale / v_gain, branch_scale / up_gain
+
+        self.qkv = builder.joined(qkv, {v_name: v_gain}, fp8)
+        self.out = builder.joined(take(q_size, o=shape.width), {}, fp8)
+        self.gate_up = builder.joined(gate_up, {up_name: up_gain}, fp8)
+        self.down = builder.joined(take(shape.ffn, down=shape.width), {}, fp8)
+
+
+class Transformer:
+    def __init__(
+        self, builder: Builder, name: str, shape: StackShape, config: LMConfig, rope: Tensor | None, fp8: bool = False
+    ) -> None:
+        self.ops, self.shape, self.rope, self.eps = builder.ops, shape, rope, config.rms_norm_eps
+        scale = config.scale_depth / math.sqrt(shape.layers) if config.use_mup else 1.0
+        self.layers = [Layer(builder, f"{name}.layers.{index}", shape, scale, fp8) for index in range(shape.layers)]
+        self.norm = builder.tensor(f"{name}.norm.weight", shape.width)
+
+    def causal(self, x: Tensor, caches: Tensor, batch: TokenBatch, adapters: Tensor | None) -> Tensor:
+        """Packed tokens `[tokens, width]`, which attend to their sequences' pages in each layer's cache."""
+
+        def attend(index: int, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+            return self.ops.paged_attention(qkv, self.rope, caches[index], batch), residual
+
+        return self._run(x, attend, adapters)
+
+    def local(self, x: Tensor, wanted: range, adapters: Tensor | None) -> Tensor:
+        """Short sequences `[sequences, tokens, width]` that each see all of themselves. Gives the `wanted` tokens."""
+        sequences, tokens, width = x.shape
+
+        def attend(index: int, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+            assert self.rope is not None
+            # After the last attention, nothing reads the other tokens.
+            queries = wanted if index == len(self.layers) - 1 else range(tokens)
+            residual = residual.view(x.shape)[:, queries.start : queries.stop].contiguous().view(-1, width)
+            qkv = qkv.view(sequences, tokens, *qkv.shape[1:])
+            return self.ops.local_attention(qkv, self.rope, self.shape.heads, queries), residual
+
+        return self._run(x.flatten(0, 1), attend, adapters)
+
+    def _run(
+        self, x: Tensor, attend: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]], adapters: Tensor | None
+    ) -> Tensor:
+        add_norm = self.ops.add_norm
+        residual, branch, scale = x.to(residual_dtype(self.norm.dtype)), None, 1.0
+        for index, layer in enumerate(self.layers):
+            to_fp8 = layer.qkv.takes_fp8(adapters)
+            residual, normed = add_norm(residual, branch, scale, layer.attention_norm, self.eps, to_fp8)
+            qkv = layer.qkv(normed, adapters).view(len(residual), -1, self.shape.head_dim)
+            attended, residual = attend(index, qkv, residual)
+            branch = layer.out.branch(attended, adapters)
+            to_fp8 = layer.gate_up.takes_fp8(adapters)
+            residual, normed = add_norm(residual, branch, layer.attention_scale, layer.mlp_norm, self.eps, to_fp8)
+            hidden = layer.gate_up.gated(normed, adapters, layer.down.takes_fp8(adapters))
+            branch, scale = layer.down.branch(hidden, adapters), layer.mlp_scale
+        _, out = add_norm(residual, branch, scale, self.norm, self.eps)
+        assert isinstance(out, Tensor)
+        return out

@@ -1,0 +1,40 @@
+"""Text to token ids, the way that the models were trained."""
+
+import json
+from pathlib import Path
+
+import tokenizers
+
+from voxpool.checkpoint.files import read_json
+from voxpool.errors import CheckpointError, InvalidRequestError
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        path = folder / "tokenizer.json"
+        # Without the added tokens, marker strings such as <|audio_start|> in a user's text stay plain text.
+        description = read_json(path) | {"added_tokens": [], "truncation": None, "padding": None}
+        try:
+            self._bpe = tokenizers.Tokenizer.from_str(json.dumps(description))
+        except Exception as error:  # the library raises plain Exception
+            raise CheckpointError(f"{path} is not a tokenizer: {error}.") from None
+        vocabulary: dict[str, int] = self._bpe.get_vocab()
+        if (largest := max(vocabulary.values(), default=0)) >= vocab_size:
+            raise CheckpointError(f"{path} has ids up to {largest}, but the model has only {vocab_size} tokens.")
+        # Training saw Chinese one character a token, although the vocabulary has whole words.
+        self._chinese_words = {
+            piece_id: [vocabulary.get(character, 0) for character in word]
+            for piece, piece_id in vocabulary.items()
+            if len(word := piece.replace("▁", "")) > 1
+            and all("\u4e00" <= character <= "\u9fff" for character in word)
+            and word in vocabulary
+        }
+
+    def encode(self, text: str) -> list[int]:
+        """Runs of white space count as one space."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"The text has a lone surrogate at character {error.start}.") from None
+        pieces = self._bpe.encode(" ".join(text.split()), add_special_tokens=False).ids
+        return [token for piece in pieces for token in self._chinese_words.get(piece, (piece,))]
