@@ -1,0 +1,1 @@
+"""Running planned steps on a device: memory, staging buffers and CUDA graphs."""

@@ -1,0 +1,45 @@
+"""The scheduler's record of one request."""
+
+from dataclasses import dataclass, field
+
+from voxpool.request import Position, SequenceRequest
+from voxpool.scheduler.plan import NO_ADAPTER
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    id: int
+    request: SequenceRequest
+    adapter: int | None
+    positions: list[Position]  # the request's, then every patch whose result has come back
+    num_given: int  # of the positions, those that the request gave
+    credit: int
+    lookahead: bool
+    # When the listener will have played all that was planned. The earliest is served first, and since a deadline
+    # stands still while its sequence waits, none starves.
+    deadline: float
+    num_planned: int  # patches drawn, or being drawn in a step in flight
+    audible: bool
+    stalled: bool = False
+
+    # While it has a slot:
+    slot: int | None = None
+    adapter_slot: int = NO_ADAPTER
+    pages: list[int] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)
+    num_computed: int = 0  # positions in the cache once all launched steps have run
+    pages_sent: bool = False
+    prefilling: bool = True
+
+    @property
+    def num_drawn(self) -> int:
+        return len(self.positions) - self.num_given
+
+    @property
+    def paused(self) -> bool:
+        """Its reader has fallen behind."""
+        return not self.lookahead and self.num_planned >= self.credit
+
+    @property
+    def runnable(self) -> bool:
+        return not self.paused and self.num_planned < self.request.max_patches
