@@ -1,0 +1,42 @@
+"""A fast, dependable serving engine for the VoxCPM text-to-speech models."""
+
+from typing import TYPE_CHECKING, Any
+
+from voxpool.config import LoRAConfig
+from voxpool.errors import (
+    CheckpointError,
+    ConfigError,
+    InvalidRequestError,
+    NumericalError,
+    OverloadedError,
+    VoxpoolError,
+    WorkerDiedError,
+)
+
+if TYPE_CHECKING:
+    from voxpool.api import AsyncVoxCPM, SyncVoxCPM, VoxCPM
+
+__version__ = "0.1.0"
+__all__ = [
+    "AsyncVoxCPM",
+    "CheckpointError",
+    "ConfigError",
+    "InvalidRequestError",
+    "LoRAConfig",
+    "NumericalError",
+    "OverloadedError",
+    "SyncVoxCPM",
+    "VoxCPM",
+    "VoxpoolError",
+    "WorkerDiedError",
+    "__version__",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Workers import this package too, and should not wait for the caller's side of it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from voxpool import api
+
+    return getattr(api, name)

@@ -1,0 +1,3 @@
+from voxpool import VoxCPM
+
+__all__ = ["VoxCPM"]

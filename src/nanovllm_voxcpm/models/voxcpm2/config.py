@@ -1,0 +1,3 @@
+from voxpool import LoRAConfig
+
+__all__ = ["LoRAConfig"]

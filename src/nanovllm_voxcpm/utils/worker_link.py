@@ -1,0 +1,3 @@
+from voxpool import WorkerDiedError
+
+__all__ = ["WorkerDiedError"]

@@ -1,0 +1,48 @@
+"""Where a program starts."""
+
+import asyncio
+import os
+from typing import Any
+
+from voxpool.api.engine import AsyncVoxCPM
+from voxpool.api.sync import SyncVoxCPM
+from voxpool.config import LoRAConfig
+from voxpool.pool.devices import Devices
+
+
+class VoxCPM:
+    @staticmethod
+    def from_pretrained(
+        model: str | os.PathLike[str] = "demo",
+        inference_timesteps: int = 10,
+        max_num_batched_tokens: int = 16384,
+        max_num_seqs: int = 512,
+        max_model_len: int = 4096,
+        gpu_memory_utilization: float = 0.9,
+        enforce_eager: bool = False,
+        devices: Devices = None,
+        lora_config: LoRAConfig | None = None,
+        **settings: Any,
+    ) -> Any:
+        """Start one worker for each device, on a folder, a hub id or "demo". `EngineConfig` lists the other settings.
+
+        Inside a running event loop this returns an `AsyncVoxCPM`, and outside one a `SyncVoxCPM` that is ready.
+        For a type checker, construct one of those directly.
+        """
+        face: type[AsyncVoxCPM | SyncVoxCPM] = AsyncVoxCPM
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            face = SyncVoxCPM
+        return face(
+            model,
+            inference_timesteps=inference_timesteps,
+            max_num_batched_tokens=max_num_batched_tokens,
+            max_num_seqs=max_num_seqs,
+            max_model_len=max_model_len,
+            gpu_memory_utilization=gpu_memory_utilization,
+            enforce_eager=enforce_eager,
+            devices=devices,
+            lora_config=lora_config,
+            **settings,
+        )

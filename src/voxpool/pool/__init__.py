@@ -1,0 +1,1 @@
+"""Starting, watching and routing to worker processes, from an asyncio loop and without torch."""
