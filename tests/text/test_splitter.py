@@ -9,7 +9,7 @@ from tests.support.listening import SENTENCES
 from voxpool.errors import InvalidRequestError
 from voxpool.text.duration import estimate_seconds
 from voxpool.text.layout import LINE, NO_PAUSE, PARAGRAPH, Pause
-from voxpool.text.splitter import MAX_SECONDS, Part, Splitter, split_text
+from voxpool.text.splitter import MAX_SECONDS, SAMPLE_LENGTH, Part, Splitter, slices
 
 STORY = "\n\n".join(" ".join(SENTENCES[at : at + 6]) for at in range(0, 60, 6))
 CHINESE = "\n\n".join(
@@ -17,8 +17,9 @@ CHINESE = "\n\n".join(
 )
 
 
-def parts(text, max_seconds=MAX_SECONDS):
-    return list(split_text(text, max_seconds, clean=True))
+def parts(text, max_seconds=MAX_SECONDS, clean=True):
+    splitter = Splitter(max_seconds, clean=clean, live=False, sample=text[:SAMPLE_LENGTH])
+    return [part for piece in slices(text) for part in splitter.feed(piece)] + splitter.close()
 
 
 def from_pieces(pieces, max_seconds=MAX_SECONDS, clean=True, live=True):
@@ -162,6 +163,6 @@ def test_no_letter_or_digit_is_lost_or_repeated_and_no_part_is_too_long(text, ma
     def content(text):
         return [character for character in text if character.isalpha() or character.isdigit()]
 
-    split = [part.text for part in split_text(text, max_seconds, clean=False)]
+    split = [part.text for part in parts(text, max_seconds, clean=False)]
     assert content("".join(split)) == content(text)
     assert all(0 < estimate_seconds(part) <= max_seconds + 1e-6 for part in split)

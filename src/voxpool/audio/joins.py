@@ -1,7 +1,5 @@
 """Joining separately spoken segments: no click at a seam, and pauses of a known length."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,11 +10,13 @@ _MAX_TRIM_SECONDS = 1.0
 _SILENCE_CHUNK_SECONDS = 0.5
 
 
-def fade_in(samples: NDArray[np.float32], sample_rate: int) -> NDArray[np.float32]:
-    length = min(len(samples), round(_FADE_SECONDS * sample_rate))
-    faded = samples.copy()
-    faded[:length] *= np.linspace(0, 1, length, dtype=np.float32)
-    return faded
+def end_in_silence(samples: NDArray[np.float32], sample_rate: int) -> NDArray[np.float32]:
+    """Let a clip that was cut in the middle of a sound die away, or the model would go on with that sound."""
+    ending = round(0.04 * sample_rate)
+    if samples[-ending:].std() <= 0.1 * samples.std():
+        return samples
+    gain = np.minimum(1, np.arange(len(samples), 0, -1, dtype=np.float32) / ending)
+    return np.pad(samples * gain, (0, round(0.2 * sample_rate)))
 
 
 class Joiner:
@@ -25,44 +25,53 @@ class Joiner:
     No speech is ever held back to see what follows it, so joining adds no delay.
     """
 
-    def __init__(self, sample_rate: int) -> None:
+    def __init__(self, sample_rate: int, soft_start: bool = False) -> None:
         self._rate = sample_rate
+        self._fade, self._lead_in = round(_FADE_SECONDS * sample_rate), round(_LEAD_IN_SECONDS * sample_rate)
         self._peak = 0.0
-        self._last_sample = 0.0
-        self._quiet_samples = 0  # at the end of what was delivered
-        self._may_trim = 0  # samples of the new segment's opening silence
-        self._opening: NDArray[np.float32] | None = None  # the end of that silence; None once the speech has begun
+        self._last: NDArray[np.float32] = np.zeros(1, np.float32)  # the last chunk delivered
+        self._last_loud = self._last[:0]
+        self._quiet_samples = 0  # delivered since that
+        # Until a segment's speech has begun: the end of its opening silence, and how much more of that may go.
+        self._opening = self._last[:0] if soft_start else None
+        self._may_trim = 0
 
-    def pause(self, seconds: float) -> Iterator[NDArray[np.float32]]:
+    def pause(self, seconds: float) -> list[NDArray[np.float32]]:
         """End a segment with the silence that is still needed for `seconds` to pass between two sounds."""
-        fade = round(_FADE_SECONDS * self._rate)
-        remaining = max(fade, round((seconds - _LEAD_IN_SECONDS * bool(self._peak)) * self._rate) - self._quiet_samples)
-        tail = np.linspace(self._last_sample, 0, fade, dtype=np.float32)
-        self._last_sample, self._quiet_samples = 0.0, self._quiet_samples + remaining
-        self._may_trim, self._opening = round(_MAX_TRIM_SECONDS * self._rate), np.zeros(0, np.float32)
-        while remaining:
-            silence = np.zeros(min(remaining, round(_SILENCE_CHUNK_SECONDS * self._rate)), np.float32)
-            silence[: len(tail)], tail = tail, tail[:0]
-            remaining -= len(silence)
-            yield silence
+        loud = self._loud(self._last_loud)
+        passed = self._quiet_samples + len(self._last_loud) - 1 - int(loud[-1]) if len(loud) else self._quiet_samples
+        length = max(self._fade, round(seconds * self._rate) - passed - self._lead_in)
+        step = round(_SILENCE_CHUNK_SECONDS * self._rate)
+        silence = [np.zeros(min(step, length - start), np.float32) for start in range(0, length, step)]
+        silence[0][: self._fade] = np.linspace(self._last[-1], 0, self._fade)
+        self._last, self._quiet_samples = silence[-1], self._quiet_samples + length
+        self._opening, self._may_trim = self._last[:0], round(_MAX_TRIM_SECONDS * self._rate)
+        return silence
 
     def speech(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
         """The samples to deliver: after a pause, without the silence that they open with. May return none."""
         if not len(samples):
             return samples
-        level = np.abs(samples)
-        self._peak = max(self._peak, float(level.max()))
-        loud = np.flatnonzero(level > _QUIET * self._peak)
-        self._quiet_samples = len(samples) - 1 - int(loud[-1]) if len(loud) else self._quiet_samples + len(samples)
-        self._last_sample = float(samples[-1])
-        if self._opening is None:
+        level = float(samples.max())
+        self._peak = max(self._peak, level)
+        if self._opening is not None and not len(samples := self._open(self._opening, samples)):
             return samples
-        lead_in = round(_LEAD_IN_SECONDS * self._rate)
-        joined = np.concatenate([self._opening, samples])
+        if level > _QUIET * self._peak:
+            self._last_loud, self._quiet_samples = samples, 0
+        else:
+            self._quiet_samples += len(samples)
+        self._last = samples
+        return samples
+
+    def _loud(self, samples: NDArray[np.float32]) -> NDArray[np.intp]:
+        return np.flatnonzero(np.abs(samples) > _QUIET * self._peak)
+
+    def _open(self, opening: NDArray[np.float32], samples: NDArray[np.float32]) -> NDArray[np.float32]:
+        loud, joined = self._loud(samples), np.concatenate([opening, samples])
         if not len(loud) and len(samples) < self._may_trim:
-            self._may_trim -= len(samples)
-            self._opening = joined[-lead_in:]
+            self._opening, self._may_trim = joined[-self._lead_in :], self._may_trim - len(samples)
             return samples[:0]
-        start = len(self._opening) + (int(loud[0]) if len(loud) else 0) - lead_in
-        self._opening = None
-        return fade_in(joined[max(0, start) :], self._rate)
+        first_sound = len(opening) + min(int(loud[0]) if len(loud) else 0, self._may_trim)
+        joined, self._opening = joined[max(0, first_sound - self._lead_in) :], None
+        joined[: self._fade] *= np.linspace(0, 1, self._fade)[: len(joined)]
+        return joined

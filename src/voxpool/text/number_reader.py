@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from voxpool.errors import VoxpoolError
 
@@ -16,6 +17,8 @@ class NumberReader:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
         self._closed = False
+        # Its own thread, so that callers waiting their turn cannot fill the event loop's default executor.
+        self.executor = ThreadPoolExecutor(1, thread_name_prefix="voxpool-numbers")
 
     def read(self, text: str, language: str) -> str:
         """`text` with its numbers in words."""
@@ -32,6 +35,7 @@ class NumberReader:
             process.kill()  # frees the lock, if a question is waiting for its answer
         with self._lock:
             self._end_process()
+        self.executor.shutdown(wait=False)
 
     def _ask(self, text: str, language: str) -> dict[str, str] | None:
         if self._closed:

@@ -14,7 +14,8 @@ MAX_SECONDS = 16.0  # the voice drifts after about 20 s, and an estimate can be 
 _USUAL_SECONDS = 10.0  # sentences are gathered up to this
 _OPENING_SECONDS = 3.0  # a short first part starts soonest, and this is enough of a voice for the rest to follow
 _FIRST_CLAUSE_SECONDS = 0.6
-_SLICE = 512  # whole texts are read this many characters at a time, so that a book starts as soon as a line
+SAMPLE_LENGTH = 2048  # how much of a whole text's start is enough to tell its wrapping and its language
+_SLICE = 512
 _SPACES = regex.compile(r"\s+")
 _AT_REST = regex.compile(r"(?r)[\p{Sentence_Terminal}…,;:，；：][\p{Pe}\p{Pf}\"'*_]*\s*$")
 
@@ -119,9 +120,6 @@ class Splitter:
             self._started = True
 
 
-def split_text(text: str, max_seconds: float = MAX_SECONDS, *, clean: bool) -> Iterator[Part]:
-    """Split a whole text, lazily."""
-    splitter = Splitter(max_seconds, clean=clean, live=False, sample=text[: 4 * _SLICE])
-    for start in range(0, len(text), _SLICE):
-        yield from splitter.feed(text[start : start + _SLICE])
-    yield from splitter.close()
+def slices(text: str) -> Iterator[str]:
+    """A long text as pieces to feed, so that a book's first part is ready as soon as a line's would be."""
+    return (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
