@@ -9,15 +9,17 @@ from voxpool.errors import (
     InvalidRequestError,
     NumericalError,
     OverloadedError,
+    UnknownVoiceError,
     VoxpoolError,
     WorkerDiedError,
 )
 
 if TYPE_CHECKING:
-    from voxpool.api import AsyncVoxCPM, SyncVoxCPM, VoxCPM
+    from voxpool.api import BUILTIN_VOICES, AsyncVoxCPM, Segment, SyncVoxCPM, VoxCPM, format_subtitles
 
 __version__ = "0.1.0"
 __all__ = [
+    "BUILTIN_VOICES",
     "AsyncVoxCPM",
     "CheckpointError",
     "ConfigError",
@@ -25,11 +27,14 @@ __all__ = [
     "LoRAConfig",
     "NumericalError",
     "OverloadedError",
+    "Segment",
     "SyncVoxCPM",
+    "UnknownVoiceError",
     "VoxCPM",
     "VoxpoolError",
     "WorkerDiedError",
     "__version__",
+    "format_subtitles",
 ]
 
 

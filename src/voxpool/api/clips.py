@@ -6,6 +6,7 @@ from collections import OrderedDict
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from voxpool.api.session import Session
 from voxpool.audio.decode import decode_audio
@@ -30,18 +31,20 @@ class ClipEncoder:
         key = await asyncio.to_thread(lambda: (hashlib.sha256(audio).digest(), role))
         latents = self._latents.pop(key, None)
         if latents is None:
-            latents = await session.pool.encode_audio(await asyncio.to_thread(_samples, session, bytes(audio), role))
+            samples = await asyncio.to_thread(lambda: whole_patches(session, clip_samples(session, bytes(audio)), role))
+            latents = await session.pool.encode_audio(samples)
         self._latents[key] = latents
         if len(self._latents) > _CACHED_CLIPS:
             self._latents.popitem(last=False)
         return latents
 
 
-def _samples(session: Session, audio: bytes, role: Role) -> bytes:
-    """Whole patches. A prompt is padded at its start, so that speech goes on from its true end."""
-    config, model = session.config, session.model
-    samples = decode_audio(
-        audio, model.encoder_sample_rate, min_seconds=config.min_audio_seconds, max_seconds=config.max_audio_seconds
-    )
-    padding = -len(samples) % model.encoder_patch_samples
+def clip_samples(session: Session, audio: bytes) -> NDArray[np.float32]:
+    config, rate = session.config, session.model.encoder_sample_rate
+    return decode_audio(audio, rate, min_seconds=config.min_audio_seconds, max_seconds=config.max_audio_seconds)
+
+
+def whole_patches(session: Session, samples: NDArray[np.float32], role: Role) -> bytes:
+    """A prompt is padded at its start, so that speech goes on from its true end."""
+    padding = -len(samples) % session.model.encoder_patch_samples
     return np.pad(samples, (padding, 0) if role == "prompt" else (0, padding)).tobytes()

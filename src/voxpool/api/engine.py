@@ -1,34 +1,54 @@
 """The asyncio face of the engine."""
 
 import asyncio
-import numbers
+import dataclasses
 import os
-import secrets
 import uuid
+import weakref
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 from voxpool.api.adapters import AdapterRegistry
 from voxpool.api.clips import ClipEncoder, Role
-from voxpool.api.sequences import Conditioning, checked_conditioning, checked_number, sequence_request
+from voxpool.api.narration import Narration
+from voxpool.api.sequences import Conditioning, checked_conditioning, checked_number, checked_seed, checked_style
 from voxpool.api.session import Session, start_session
 from voxpool.api.stream import AsyncSpeech, Progress, Waveform
+from voxpool.api.takes import Direction, LookAhead, Takes, segment_seconds
+from voxpool.api.voice_store import Voice
+from voxpool.api.voices import Audio, VoiceLibrary, voices_folder
+from voxpool.audio.tempo import check_speed
 from voxpool.checkpoint.files import local_folder
 from voxpool.config import EngineConfig
 from voxpool.errors import InvalidRequestError, WorkerDiedError
 from voxpool.pool.devices import Devices, parse_devices
 from voxpool.pool.pool import Pool
-from voxpool.request import noise_key
+from voxpool.text.number_reader import NumberReader
+from voxpool.text.script import Text, check_text, pieces_of, read_as_one_line, read_lines, take_style
 
 
 class AsyncVoxCPM:
     """Made and used inside one running event loop. Every method waits until the workers are ready."""
 
-    def __init__(self, model: str | os.PathLike[str] = "demo", *, devices: Devices = None, **settings: Any) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = "demo",
+        *,
+        devices: Devices = None,
+        voices_dir: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> None:
         config, source = EngineConfig.checked(**settings), local_folder(model) or os.fspath(model)
         self._pool: Pool | None = None
         self._clips, self._adapters = ClipEncoder(), AdapterRegistry()
         self._prompts: dict[str, Conditioning] = {}
+        self._voices, self._numbers, self._look_ahead = (
+            VoiceLibrary(voices_folder(voices_dir)),
+            NumberReader(),
+            LookAhead(),
+        )
+        weakref.finalize(self, self._numbers.close)
         loop = asyncio.get_running_loop()
         self._starting = loop.create_task(start_session(source, config, parse_devices(devices), self._set_pool))
 
@@ -59,6 +79,7 @@ class AsyncVoxCPM:
     async def stop(self) -> None:
         """End all streams and workers. Calling it again does nothing."""
         self._starting.cancel()
+        self._numbers.close()
         await asyncio.gather(self._starting, return_exceptions=True)
         if self._pool:
             await self._pool.stop()
@@ -99,6 +120,29 @@ class AsyncVoxCPM:
             raise UnknownPromptError(f"Prompt with id {prompt_id!r} not found.")
         return self._prompts[prompt_id]
 
+    async def add_voice(
+        self,
+        name: str,
+        audio: Audio | None = None,
+        *,
+        transcript: str | None = None,
+        description: str | None = None,
+        seed: int | None = None,
+    ) -> dict[str, str]:
+        """Save a voice, in place of any with that name: from a clip's bytes or path, or from a description."""
+        session = await self._session()
+        return {"name": await self._voices.add(session, name, audio, transcript, description, checked_seed(seed))}
+
+    async def list_voices(self) -> list[dict[str, str | None]]:
+        """The saved voices: `name`, `transcript` and `description`, and `error` if one's file cannot be read."""
+        return await asyncio.to_thread(self._voices.store.describe)
+
+    async def remove_voice(self, name: str) -> dict[str, str]:
+        """Requests that are using the voice finish with it."""
+        await asyncio.to_thread(self._voices.store.remove, name)
+        self._voices.forget(name)
+        return {"name": name}
+
     async def register_lora(self, name: str, path: str | os.PathLike[str]) -> dict[str, str]:
         await self._adapters.add(await self._session(), name, path)
         return {"name": name}
@@ -113,7 +157,7 @@ class AsyncVoxCPM:
 
     def generate(
         self,
-        target_text: str,
+        target_text: Text,
         prompt_latents: bytes | None = None,
         prompt_text: str = "",
         prompt_id: str | None = None,
@@ -124,49 +168,73 @@ class AsyncVoxCPM:
         lora_name: str | None = None,
         seed: int | None = None,
         *,
+        voice: str | Voice | None = None,
+        instructions: str | None = None,
+        speed: float = 1.0,
+        normalize: bool = False,
         split: bool = True,
+        max_retries: int = 2,
+        buffered: bool = False,
     ) -> AsyncSpeech:
-        """Speak `target_text`, as a stream of float32 chunks at the model's sample rate."""
+        """Speak `target_text`, as a stream of float32 chunks at the model's sample rate.
+
+        The text may be of any length, or an iterable of pieces that are still being written. It is spoken in segments
+        that share one voice; `split=False` makes it one sequence, as it stands. A segment that runs away is retried if
+        none of it has been delivered. `buffered` delivers only whole segments, so that this is always so.
+        """
         shifted: tuple[Any, Any] = ref_audio_latents, lora_name
         if isinstance(shifted[0], str) or isinstance(shifted[1], int):
             # nano-vllm-voxcpm's v1 classes have no `ref_audio_latents`, so the next two come one position earlier.
             ref_audio_latents, lora_name, seed = None, shifted[0], seed if shifted[1] is None else shifted[1]
-        if not isinstance(seed, numbers.Integral | None):
-            raise InvalidRequestError(f"seed must be a whole number, not {seed!r}.")
-        used_seed = secrets.randbits(31) if seed is None or seed < 0 else int(seed)
+        check_text(target_text, split)
+        limit = None if max_generate_length is None else checked_number("max_generate_length", max_generate_length, 1)
+        asked = Direction(
+            seed=checked_seed(seed),
+            temperature=checked_number("temperature", temperature, 0),
+            cfg_value=checked_number("cfg_value", cfg_value),
+            max_patches=None if limit is None else int(limit),
+            speed=check_speed(checked_number("speed", speed)),
+            split=bool(split),
+            max_retries=int(checked_number("max_retries", max_retries, 0)) if split else 0,
+            buffered=bool(buffered),
+        )
 
         async def produce(progress: Progress) -> AsyncGenerator[Waveform, None]:
             session = await self._session()
-            if not isinstance(target_text, str) or not any(character.isalnum() for character in target_text):
-                raise InvalidRequestError("target_text has nothing to speak: it needs a letter or a digit.")
-            prompt, transcript = prompt_latents, prompt_text
-            if prompt_id is not None:
-                if prompt is not None or transcript:
-                    raise InvalidRequestError("Give either prompt_id, or prompt_latents with prompt_text.")
-                prompt, transcript = self._prompt(prompt_id).prompt, self._prompt(prompt_id).prompt_text
-            limit = (
-                None if max_generate_length is None else checked_number("max_generate_length", max_generate_length, 1)
-            )
-            request = sequence_request(
-                session,
-                target_text,
-                checked_conditioning(session.model, prompt, transcript, ref_audio_latents),
-                noise_key=noise_key(used_seed),
-                temperature=checked_number("temperature", temperature, 0),
-                cfg_value=checked_number("cfg_value", cfg_value),
-                max_patches=None if limit is None else int(limit),
-            )
+            given = self._given_voice(session, prompt_latents, prompt_text, prompt_id, ref_audio_latents)
+            if given and voice is not None:
+                raise InvalidRequestError("Give either voice, or a prompt or reference, not both.")
             adapter = None if lora_name is None else self._adapters.get(lora_name)
-            session.pool.check_capacity()
-            patches = progress.current = session.pool.submit(request, adapter)
-            try:
-                async for chunk in patches:
-                    yield chunk
-                progress.finish_reason = patches.finish_reason
-            finally:
-                patches.cancel()
+            style = checked_style(session.model, instructions, "instructions")
+            text = target_text if isinstance(target_text, str) else pieces_of(target_text)
+            if session.model.is_v2 and not style and not given.prompt and (split or voice is not None):
+                style, text = await take_style(text)
+            if voice is not None:
+                given = await self._voices.conditioning(session, voice, styled=bool(style))
+            elif style and given.prompt:  # after a prompt the model would read the style aloud
+                given = Conditioning(reference=given.reference or given.prompt)
 
-        return AsyncSpeech(used_seed, produce)
+            speller = self._numbers if normalize else None
+            seconds = segment_seconds(session, given, style) if split else None
+            lines = read_lines(text, seconds, speller) if seconds else read_as_one_line(text, speller)
+            direction = dataclasses.replace(asked, adapter=adapter, style=style)
+            takes = Takes(session, direction, given, lines, self._look_ahead)
+            async with aclosing(
+                Narration(session.model, direction, takes, progress, bool(given.prompt)).chunks()
+            ) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+        return AsyncSpeech(asked.seed, produce)
+
+    def _given_voice(
+        self, session: Session, prompt: bytes | None, transcript: str, prompt_id: str | None, reference: bytes | None
+    ) -> Conditioning:
+        if prompt_id is not None:
+            if prompt is not None or transcript:
+                raise InvalidRequestError("Give either prompt_id, or prompt_latents with prompt_text.")
+            prompt, transcript = self._prompt(prompt_id).prompt, self._prompt(prompt_id).prompt_text
+        return checked_conditioning(session.model, prompt, transcript, reference)
 
 
 class UnknownPromptError(InvalidRequestError, KeyError):

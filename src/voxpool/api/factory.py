@@ -2,11 +2,11 @@
 
 import asyncio
 import os
-from typing import Any
+from typing import Any, Literal
 
 from voxpool.api.engine import AsyncVoxCPM
 from voxpool.api.sync import SyncVoxCPM
-from voxpool.config import LoRAConfig
+from voxpool.config import DType, Kernels, LoRAConfig, Quantization
 from voxpool.pool.devices import Devices
 
 
@@ -22,6 +22,12 @@ class VoxCPM:
         enforce_eager: bool = False,
         devices: Devices = None,
         lora_config: LoRAConfig | None = None,
+        *,
+        dtype: DType | Literal["auto"] = "auto",
+        quantization: Quantization | None = None,
+        kernels: Kernels | Literal["auto"] = "auto",
+        voices_dir: str | os.PathLike[str] | None = None,
+        max_queued_requests: int | None = None,
         **settings: Any,
     ) -> Any:
         """Start one worker for each device, on a folder, a hub id or "demo". `EngineConfig` lists the other settings.
@@ -44,5 +50,10 @@ class VoxCPM:
             enforce_eager=enforce_eager,
             devices=devices,
             lora_config=lora_config,
+            dtype=dtype,
+            quantization=quantization,
+            kernels=kernels,
+            voices_dir=voices_dir,
+            max_queued_requests=max_queued_requests,
             **settings,
         )

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import secrets
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +11,12 @@ from voxpool.api.session import Session
 from voxpool.checkpoint.config import ModelConfig
 from voxpool.errors import InvalidRequestError
 from voxpool.request import MIN_PATCHES, SequenceRequest, runaway_limit
+from voxpool.text.cleanup import require_unicode
+from voxpool.text.script import MAX_STYLE_LENGTH
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MOST_CHARACTERS_A_TOKEN = 32
+_NO_BRACKETS = str.maketrans("()（）", "    ")
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,29 @@ class Conditioning:
     reference: bytes = b""
     prompt: bytes = b""
     prompt_text: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.reference or self.prompt)
+
+
+def checked_seed(seed: object) -> int:
+    """The seed to use: a fresh one for None or a negative number."""
+    if not isinstance(seed, numbers.Integral | None):
+        raise InvalidRequestError(f"seed must be a whole number, not {seed!r}.")
+    return secrets.randbits(31) if seed is None or seed < 0 else int(seed)
+
+
+def checked_style(model: ModelConfig, style: object, name: str) -> str | None:
+    """Words to put in brackets before the text. They lose any brackets of their own, which would end that early."""
+    if style is None:
+        return None
+    if not isinstance(style, str) or len(style) > MAX_STYLE_LENGTH:
+        raise InvalidRequestError(f"{name} must be a string of at most {MAX_STYLE_LENGTH} characters.")
+    require_unicode(style, name)
+    words = " ".join(style.translate(_NO_BRACKETS).split())
+    if words and not model.is_v2:
+        raise InvalidRequestError(f"Only VoxCPM2 follows a style or a description. Leave {name} out for this model.")
+    return words or None
 
 
 def checked_number(name: str, value: object, least: float = -math.inf) -> float:

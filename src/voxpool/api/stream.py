@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from voxpool.pool.stream import PatchStream
 from voxpool.request import FinishReason
+from voxpool.text.subtitles import Segment
 
 Waveform = NDArray[np.float32]
 
@@ -25,6 +25,11 @@ class AsyncSpeech(AsyncGenerator[Waveform, None]):
         """Once the stream has ended: "stop", or "length" if a limit cut it short."""
         return self._progress.finish_reason
 
+    @property
+    def segments(self) -> list[Segment]:
+        """Grows as the text is spoken: a segment is added before its first chunk, and no chunk spans two."""
+        return self._progress.segments
+
     def __anext__(self) -> Any:
         return self._chunks.__anext__()
 
@@ -38,11 +43,12 @@ class AsyncSpeech(AsyncGenerator[Waveform, None]):
         return self._chunks.aclose()
 
     def take_ready(self) -> list[Waveform]:
-        """The further chunks that can be read without waiting."""
-        return self._progress.current.take_ready() if self._progress.current else []
+        """The current segment's further chunks that can be read without waiting."""
+        return self._progress.take_ready()
 
 
 class Progress:
     def __init__(self) -> None:
         self.finish_reason: FinishReason | None = None
-        self.current: PatchStream | None = None
+        self.segments: list[Segment] = []
+        self.take_ready: Callable[[], list[Waveform]] = list

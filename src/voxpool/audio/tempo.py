@@ -5,7 +5,13 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-MIN_SPEED, MAX_SPEED = 0.25, 4.0
+from voxpool.errors import InvalidRequestError
+
+
+def check_speed(speed: float) -> float:
+    if not 0.25 <= speed <= 4:
+        raise InvalidRequestError(f"speed must be from 0.25 to 4, not {speed:g}.")
+    return speed
 
 
 class Tempo:

@@ -18,7 +18,7 @@ class Pause:
 
     def merge(self, other: "Pause") -> "Pause":
         if self.exact and other.exact:
-            return Pause(self.seconds + other.seconds, exact=True)
+            return Pause(min(self.seconds + other.seconds, MAX_BREAK_SECONDS), exact=True)
         return max(self, other, key=lambda pause: (pause.exact, pause.seconds))
 
 
@@ -55,10 +55,8 @@ def break_pause(attributes: str) -> Pause:
     raise InvalidRequestError(f'Cannot read <break{attributes}>. Write it as <break time="500ms"/>.')
 
 
-def check_breaks(text: str) -> None:
-    """Refuse a bad tag now, not when the speech reaches it."""
-    for attributes in _BREAK.findall(text):
-        break_pause(attributes)
+def find_breaks(text: str) -> list[Pause]:
+    return [break_pause(attributes) for attributes in _BREAK.findall(text)]
 
 
 def _columns(text: str) -> int:

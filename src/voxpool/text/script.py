@@ -11,18 +11,20 @@ from dataclasses import dataclass
 import regex
 
 from voxpool.errors import InvalidRequestError
-from voxpool.text.cleanup import is_speakable, require_unicode
+from voxpool.text.cleanup import end_sentence, is_speakable, require_unicode
 from voxpool.text.language import Language, detect_language
-from voxpool.text.layout import Pause
+from voxpool.text.layout import NO_PAUSE, Pause, find_breaks
 from voxpool.text.normalize import has_numbers, normalize
 from voxpool.text.number_reader import NumberReader
-from voxpool.text.splitter import SAMPLE_LENGTH, Part, Splitter, slices
+from voxpool.text.splitter import MAX_SECONDS, SAMPLE_LENGTH, Part, Splitter, slices
 
 Text = str | Iterable[str] | AsyncIterable[str]
 
 _WRITER_PAUSE_SECONDS = 0.25  # after which a sentence that looks complete is taken to be
 _MAX_WAITING_PARTS = 256
-_STYLE = regex.compile(r"\s*\(([^()]{0,500})\)\s*(?=\S)")
+MAX_STYLE_LENGTH = 2000
+_STYLE = regex.compile(rf"\s*\(([^()]{{0,{MAX_STYLE_LENGTH}}})\)\s*(?=\S)")
+_NOTHING_TO_SPEAK = "The text has nothing to speak: it needs a letter or a digit."
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,24 @@ class Line:
     spoken: str  # for the model
     pause: Pause  # before it
 
+    @property
+    def sentence(self) -> str:
+        return end_sentence(self.spoken)
 
-def nothing_to_say() -> InvalidRequestError:
-    return InvalidRequestError("The text has nothing to say: it is empty, or holds no letter or digit.")
+
+def check_text(text: object, split: bool = True) -> None:
+    """Refuse now what can be known now, rather than when the speech gets there."""
+    if not isinstance(text, str):
+        if isinstance(text, bytes | bytearray) or not isinstance(text, Iterable | AsyncIterable):
+            raise InvalidRequestError(
+                f"The text must be a string or an iterable of strings, not {type(text).__name__}."
+            )
+        return
+    require_unicode(text)
+    if not is_speakable(text):
+        raise InvalidRequestError(_NOTHING_TO_SPEAK)
+    if "<" in text and find_breaks(text) and not split:
+        raise InvalidRequestError("A <break/> tag needs split to be on.")
 
 
 async def take_style(text: str | AsyncIterator[str]) -> tuple[str | None, str | AsyncIterator[str]]:
@@ -111,7 +128,14 @@ async def read_lines(
             said_something = True
             yield Line(part.text, spoken, part.pause)
     if not said_something:
-        raise nothing_to_say()
+        raise InvalidRequestError(_NOTHING_TO_SPEAK)
+
+
+async def read_as_one_line(text: str | AsyncIterator[str], numbers: NumberReader | None) -> AsyncGenerator[Line, None]:
+    if not isinstance(text, str):
+        check_text(text := "".join([piece async for piece in text]), split=False)
+    spoken = " ".join([line.spoken async for line in read_lines(text, MAX_SECONDS, numbers)]) if numbers else text
+    yield Line(text, spoken, NO_PAUSE)
 
 
 async def _whole_parts(text: str, splitter: Splitter) -> AsyncGenerator[Part, None]:
