@@ -1,9 +1,11 @@
 """The `voxpool` command."""
 
+import signal
 import sys
 
 import typer
 
+from voxpool.cli import doctor, say, voices
 from voxpool.errors import VoxpoolError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -14,8 +16,16 @@ def _voxpool() -> None:
     """Speak and serve with the VoxCPM text-to-speech models."""
 
 
+app.command()(say.say)
+app.add_typer(voices.app, name="voices")
+app.command()(doctor.doctor)
+
+
 def main() -> None:
     """Run the command line. A failure that the user can mend is one message and a non-zero exit."""
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind as for Ctrl-C, so that no draft is left
+        if signal.getsignal(number) == signal.SIG_DFL:  # not under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="voxpool")
     except (VoxpoolError, OSError) as error:
