@@ -1,5 +1,7 @@
+import functools
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -32,3 +34,24 @@ def engine():
 
     with VoxCPM.from_pretrained(devices=["cpu"]) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(release)` is the folder of a small random checkpoint of that release's architecture."""
+    from tests.support.official import write_tiny_checkpoint
+
+    @functools.cache
+    def checkpoint(release, stops=True):
+        return write_tiny_checkpoint(tmp_path_factory.mktemp("tiny"), release, stops)
+
+    return checkpoint
+
+
+@pytest.fixture(scope="session")
+def releases():
+    """A folder with OpenBMB's configs, tensor lists and tokenizer, which this repository does not hold."""
+    folder = Path(os.environ.get("VOXPOOL_TEST_RELEASES", Path(__file__).parents[2] / "shared" / "models"))
+    if not (folder / "voxcpm2" / "config.json").exists():
+        pytest.skip("needs the releases' config.json and tokenizer files: set VOXPOOL_TEST_RELEASES")
+    return folder

@@ -206,7 +206,7 @@ class TritonOps(Ops):
 
     def _convolve(self, x: Tensor, tails: Tails, dilation: int, channels: int, **parts: Any) -> None:
         rows, length, width = x.shape
-        steps = min(max(16, 4096 // channels), _block(length, 16))
+        steps = min(max(64, 4096 // channels), _block(length, 16))
         absent = dict.fromkeys(("alpha_in", "alpha_out", "pointwise", "bias", "skip"))
         self._launch(
             vae.convolve,

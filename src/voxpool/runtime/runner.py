@@ -60,7 +60,7 @@ class Runner:
     """Owns all state on the device. A step is four stages, each padded to its own size and replayed as a graph."""
 
     def __init__(self, model: SpeechModel, decoder: AudioDecoder, layout: Layout, graphs: bool, caching: bool) -> None:
-        self.model, self._decoder, self._layout = model, decoder, layout
+        self.model, self.decoder, self._layout = model, decoder, layout
         config, capacity, device, ops = model.config, layout.capacity, decoder.device, decoder.ops
         self.stager = Stager(layout, ops.min_span, caching)
         self._hosts = itertools.cycle([_HostBuffers(layout, device.type == "cuda") for _ in range(STEPS_IN_FLIGHT)])
@@ -103,7 +103,7 @@ class Runner:
     def rehearsals(self) -> Iterator[tuple[Stage, tuple[int | bool | tuple[Span, ...], ...]]]:
         """Each stage at its largest, for measuring memory."""
         capacity, adapted = self._layout.capacity, bool(self.model.adapter_sites)
-        tokens, context, ops = capacity.step_tokens, self._layout.max_positions, self._decoder.ops
+        tokens, context, ops = capacity.step_tokens, self._layout.max_positions, self.decoder.ops
         yield self._encode, (tokens, adapted)
         yield self._lms, (capacity.step_rows if ops.pads_context else tokens, context, (), adapted)
         if ops.min_span is not None:
@@ -178,5 +178,5 @@ class Runner:
 
     def _decode_audio(self, size: int) -> None:
         sources, read, write = self._decode_indices[:, :size]
-        self._audio[:size] = audio = self._decoder(self._patches[sources], self._decoder_states, read, write)
+        self._audio[:size] = audio = self.decoder(self._patches[sources], self._decoder_states, read, write)
         self._results[:size, -1] = torch.linalg.vector_norm(audio, float("inf"), dim=1)

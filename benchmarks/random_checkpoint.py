@@ -1,0 +1,73 @@
+"""Write a checkpoint of a release's real shapes with random weights, which take the same work as the real ones.
+
+    python benchmarks/random_checkpoint.py openbmb/VoxCPM2 OUT_DIR
+
+The source is a hub id or a folder with `config.json` and the tokenizer. The stop head never fires, so a request runs
+for exactly `max_generate_length` patches.
+"""
+
+import argparse
+import math
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from voxpool.checkpoint.config import ModelConfig
+from voxpool.model.linear import Builder
+from voxpool.model.vae import AudioDecoder, AudioEncoder
+from voxpool.model.voxcpm import SpeechModel
+from voxpool.ops.reference import Ops
+
+
+class RandomWeights:
+    """Makes up each tensor that the loader asks for, at the scale of PyTorch's own initialisation."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.dtype, self.tensors = dtype, {}
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        tensor = torch.empty(shape, device=self.device)
+        if name.endswith(("norm.weight", "alpha", "scale_embed.weight")):
+            tensor.fill_(1)
+        elif name.endswith(("stop_head.weight", "bias_embed.weight")):
+            tensor.zero_()
+        elif name.endswith("weight_g"):
+            tensor.fill_(3**-0.5)
+        elif name.endswith(("embed_tokens.weight", "special_token")):
+            tensor.normal_()
+        else:
+            bound = math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.03
+            tensor.uniform_(-bound, bound)
+        self.tensors[name] = tensor.to(self.dtype).cpu()
+        return tensor.to(dtype)
+
+
+def write(source: Path, out: Path, tokenizer: Path | None = None) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    for file in (*(tokenizer or source).glob("*token*.json"), source / "config.json"):
+        shutil.copyfile(file, out / file.name)
+    config, weights, vae = ModelConfig.read(out), RandomWeights(torch.bfloat16), RandomWeights(torch.float32)
+    torch.manual_seed(0)
+    SpeechModel(Builder(weights, Ops(), torch.bfloat16), config, 16, 10)
+    AudioDecoder(vae, config, Ops(), torch.float32), AudioEncoder(vae, config)
+    if boundaries := config.audio_vae_config.sr_bin_boundaries:
+        vae.tensors["decoder.sr_bin_boundaries"] = torch.tensor(boundaries, dtype=torch.int32)
+    save_file(weights.tensors, out / "model.safetensors")
+    torch.save({"state_dict": vae.tensors}, out / "audiovae.pth")
+    print(f"{out}: {sum(t.numel() for t in weights.tensors.values()) / 1e6:.0f}M parameters, besides the VAE")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--tokenizer", type=Path, help="a folder with tokenizer.json, if the source has none")
+    args = parser.parse_args()
+    if not Path(args.source).is_dir():
+        from huggingface_hub import snapshot_download
+
+        args.source = snapshot_download(args.source, allow_patterns="*.json")
+    write(Path(args.source), args.out, args.tokenizer)

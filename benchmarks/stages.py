@@ -1,0 +1,91 @@
+"""Where a decode step's time goes on a GPU: each stage at several batch sizes, and optionally each kernel.
+
+python benchmarks/stages.py MODEL_DIR --rows 1 32 192 --kernels --options '{"quantization": "int8"}'
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from voxpool.config import EngineConfig
+from voxpool.hardware import choose_backend
+from voxpool.protocol import Submit
+from voxpool.request import SequenceRequest
+from voxpool.runtime.probe import probe
+from voxpool.runtime.startup import Loaded, load
+from voxpool.scheduler.scheduler import Scheduler
+
+CONTEXT = 50  # about the mean in load.py
+
+
+def milliseconds(run: Callable[[], object], repeats: int = 8) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    run()
+    start.record()
+    for _ in range(repeats):
+        run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / repeats
+
+
+def decode_step(loaded: Loaded, rows: int) -> dict[str, Callable[[], None]]:
+    """Bring `rows` sequences to their decode steps, and return each stage with the arguments of the last."""
+    runner, scheduler = loaded.runner, Scheduler(loaded.runner.model.config, loaded.capacity)
+    for index in range(rows):
+        scheduler.add(Submit(index, SequenceRequest(torch.randint(105, 300, (CONTEXT,)).tolist(), 99, index), 99), 0)
+    while True:
+        plan = scheduler.plan()
+        scheduler.finish(plan, runner.launch(plan).wait()[0], 0)
+        if all(chunk.inputs is None for chunk in plan.chunks):
+            break
+    return {
+        name: partial(stage, *min(v for v in stage.variants if v[0] >= rows)) for name, stage in runner.stages.items()
+    }
+
+
+def print_kernels(stages: dict[str, Callable[[], None]], most: int = 14) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for stage in stages.values():
+            stage()
+        torch.cuda.synchronize()
+    for kernel in sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)[:most]:
+        print(f"    {kernel.device_time_total / 1000:7.2f} ms {kernel.count:5} x {kernel.key[:70]}")
+
+
+def report(loaded: Loaded, all_rows: list[int], kernels: bool) -> None:
+    for rows in all_rows:
+        stages = decode_step(loaded, rows)
+        times = {name: round(milliseconds(stage), 2) for name, stage in stages.items()}
+        total = sum(times.values())
+        rate = 1000 * rows * loaded.runner.model.config.patch_seconds / total
+        print(json.dumps({"rows": rows, **times, "step_ms": round(total, 2), "rate": round(rate)}), flush=True)
+        if kernels:
+            print_kernels(stages)
+
+
+def start(model: Path, options: dict) -> Loaded:
+    began, config = time.perf_counter(), EngineConfig(**options)
+
+    def note(stage: str) -> None:
+        print(f"{time.perf_counter() - began:5.1f} s, {torch.cuda.memory_allocated() / 2**30:5.2f} GiB: {stage}", flush=True)
+
+    loaded = load(model, config, choose_backend(probe(), "cuda:0", config), report=note)
+    note("Ready")
+    return loaded
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 32, 96, 192])
+    parser.add_argument("--kernels", action="store_true", help="kernels that overlap count their waiting too")
+    parser.add_argument("--options", type=json.loads, default={}, help="JSON of engine settings")
+    args = parser.parse_args()
+    with torch.inference_mode():
+        report(start(args.model, args.options), args.rows, args.kernels)

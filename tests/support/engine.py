@@ -1,0 +1,81 @@
+"""A worker's parts in the test's own process, to see latents and to choose what shares a step."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from voxpool.config import EngineConfig
+from voxpool.hardware import choose_backend
+from voxpool.protocol import Submit
+from voxpool.request import SequenceRequest, noise_key
+from voxpool.runtime.probe import probe
+from voxpool.runtime.startup import load
+from voxpool.scheduler.scheduler import Scheduler
+from voxpool.text.tokenizer import Tokenizer
+
+
+def relative_error(actual, expected):
+    actual, expected = (torch.as_tensor(x).detach().double().cpu() for x in (actual, expected))
+    assert actual.shape == expected.shape
+    return float((actual - expected).norm() / expected.norm())
+
+
+@dataclass
+class Take:
+    patches: list = field(default_factory=list)
+    chunks: list = field(default_factory=list)
+    outcome: str = "more"
+
+    @property
+    def latents(self):
+        return np.frombuffer(bytearray(b"".join(self.patches)), np.float32)
+
+    @property
+    def audio(self):
+        return np.concatenate(self.chunks)
+
+
+class LocalEngine:
+    def __init__(self, folder, device="cpu", **settings):
+        config = EngineConfig(**settings)
+        with torch.inference_mode():
+            self.loaded = load(folder, config, choose_backend(probe(), device, config))
+        self.runner, self.config = self.loaded.runner, self.loaded.runner.model.config
+        self.scheduler = Scheduler(self.config, self.loaded.capacity, config.enable_prefix_caching)
+        self.tokenizer = Tokenizer(folder, self.config.lm_config.vocab_size)
+        self.adapters = {}
+        self._ids = itertools.count()
+
+    def request(self, text, seed=0, max_patches=12, **options):
+        return SequenceRequest(self.tokenizer.encode(text), max_patches, noise_key(seed), **options)
+
+    @torch.inference_mode()
+    def run(self, requests, every=0, adapters=None, generated=None):
+        """Start one of `requests` every so many steps, with one step always in flight, as a GPU worker has."""
+        takes = {next(self._ids): Take() for _ in requests}
+        extras = zip(adapters or [None] * len(requests), generated or [b""] * len(requests), strict=True)
+        queue = [Submit(key, request, 10**6, *extra) for key, request, extra in zip(takes, requests, extras, strict=True)]
+        in_flight = None
+        for step in itertools.count():
+            while queue and step >= every * (len(takes) - len(queue)):
+                self.scheduler.add(queue.pop(0), 0.0)
+            plan = self.scheduler.plan()
+            for adapter, slot in plan.adapter_loads if plan else ():
+                self.adapters[adapter].copy_to(slot)
+            earlier, in_flight = in_flight, plan and self.runner.launch(plan)
+            if earlier:
+                self._collect(earlier, takes)
+            elif not (in_flight or queue):
+                return list(takes.values())
+
+    def _collect(self, step, takes):
+        result, audio = step.wait()
+        outcomes = self.scheduler.finish(step.plan, result, 0.0)
+        for chunk, outcome, patch, samples in zip(step.plan.rows, outcomes, result.patches, audio, strict=True):
+            if outcome:
+                take = takes[chunk.sequence_id]
+                take.patches.append(patch)
+                take.chunks.append(samples.copy())
+                take.outcome = outcome
