@@ -18,10 +18,10 @@ def probe() -> Machine:
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count:
-        return Machine(torch.__version__, [], no_cards_because=_why_no_cards([str(c.message) for c in complaints]))
+        return Machine(str(torch.__version__), [], no_cards_because=_why_no_cards([str(c.message) for c in complaints]))
     properties = (torch.cuda.get_device_properties(index) for index in range(count))
     return Machine(
-        torch.__version__,
+        str(torch.__version__),
         [Card(card.name, (card.major, card.minor), card.total_memory) for card in properties],
         torch.cuda.get_arch_list(),
         no_triton_because=_why_no_triton(),
