@@ -39,20 +39,12 @@ class Narration:
         try:
             take: Take | None = await takes.first()
             while take:
-                start = self._samples
                 silence = self._silence(take.line.pause)
-                if self._samples + sum(map(len, silence)) >= self._max_samples:
-                    self._cut_short = True
+                if not self._begin_segment(take.line.written, sum(map(len, silence))):
                     break
-                seconds = (self._samples + sum(map(len, silence))) / self._rate
-                progress.segments.append(segment := Segment(take.line.written, seconds, seconds))
-                self._segment = segment
                 for chunk in silence:
-                    self._samples += len(chunk)
                     yield chunk
-
                 await self._prepare(take)
-                began = max(self._heard_until, time.monotonic())
                 progress.take_ready = partial(self._take_ready, take)
                 async for patch in take.stream:
                     if len(chunk := self._shape(patch)):
@@ -63,21 +55,30 @@ class Narration:
                 progress.take_ready = list
                 if self._tempo and len(chunk := self._count(self._tempo.finish())):
                     yield chunk
-                self._heard_until = began + (self._samples - start) / self._rate
+                self._heard_until += self._segment.end - self._segment.start
                 ran_away |= take.stream.finish_reason == "length"
                 if self._cut_short or (ran_away and self._samples == self._max_samples):
                     break
-                take = await takes.following()
+                take = await takes.following(self._heard_until - time.monotonic())
 
-            if takes.closing_line and not take:
-                for chunk in self._silence(takes.closing_line.pause):
-                    if len(chunk := chunk[: self._max_samples - self._samples]):
-                        self._samples += len(chunk)
-                        yield chunk
+            for chunk in self._silence(takes.closing_line.pause) if takes.closing_line and not take else ():
+                if len(chunk := chunk[: self._max_samples - self._samples]):
+                    self._samples += len(chunk)
+                    yield chunk
             progress.finish_reason = "length" if ran_away or self._cut_short else "stop"
         finally:
             progress.take_ready = list
             await takes.close()
+
+    def _begin_segment(self, text: str, pause_samples: int) -> bool:
+        """False if the request's length limit falls in the pause before it."""
+        self._samples += pause_samples
+        self._cut_short = self._samples >= self._max_samples
+        if not self._cut_short:
+            self._segment = Segment(text, self._samples / self._rate, self._samples / self._rate)
+            self._progress.segments.append(self._segment)
+            self._heard_until = max(self._heard_until, time.monotonic()) + pause_samples / self._rate
+        return not self._cut_short
 
     def _silence(self, pause: Pause) -> list[Waveform]:
         if self._joiner is None or not (self._samples or pause.seconds):

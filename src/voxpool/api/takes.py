@@ -16,6 +16,7 @@ from voxpool.text.splitter import MAX_SECONDS
 
 _MOST_AHEAD = 24  # segments of one text
 _MOST_AHEAD_IN_ALL = 256  # their audio waits in this process
+_CPU_LEAD_SECONDS = 4.0  # that a listener must have in hand for each further one, on a CPU
 _ANCHOR_SECONDS = 2.5  # enough of a voice for every later segment to follow
 _PROMPT_AND_SPEECH_SECONDS = 28.0  # the models tend to stop near 30
 _SHORTEST_SEGMENT_SECONDS = 4.0
@@ -133,6 +134,7 @@ class Takes:
         self._open: deque[Take] = deque()  # the one being delivered, and those after it
         self._upcoming: asyncio.Queue[Take | None] = asyncio.Queue()
         self._advanced = asyncio.Event()
+        self._listener_lead = 0.0
         self._planner: asyncio.Task[None] | None = None
         self._seconds_left = (direction.max_patches or float("inf")) * session.model.patch_seconds
         self.closing_line: Line | None = None  # a <break/> after the last words
@@ -148,8 +150,9 @@ class Takes:
         if self._planner is None and self._direction.split:
             self._planner = asyncio.create_task(self._plan(self._open[0]))
 
-    async def following(self) -> Take | None:
-        """The take after the one that has just been delivered."""
+    async def following(self, listener_lead: float) -> Take | None:
+        """The take after the one just delivered, to a listener who now has `listener_lead` seconds still to hear."""
+        self._listener_lead = max(0.0, listener_lead)
         self.run_ahead()
         self._seconds_left -= estimate_seconds(self._open.popleft().text)
         self._advanced.set()
@@ -176,6 +179,13 @@ class Takes:
     def _seconds_open(self) -> float:
         return sum(estimate_seconds(take.text) for take in self._open)
 
+    def _window(self) -> int:
+        """More rows cost a GPU almost nothing, but on a CPU they slow down the segment that is being heard."""
+        share = self._look_ahead.share()
+        if self._direction.buffered or any(worker["device"] != "cpu" for worker in self._session.pool.stats()):
+            return share
+        return min(share, 1 + int(self._listener_lead / _CPU_LEAD_SECONDS))
+
     async def _plan(self, latest: Take) -> None:
         index = 0
         self._look_ahead.texts += 1
@@ -187,9 +197,7 @@ class Takes:
                 if not self._anchored:
                     await latest.wait_settled()
                     self._add_to_anchor(latest)
-                while self._open and (
-                    len(self._open) > self._look_ahead.share() or self._seconds_open() >= self._seconds_left
-                ):
+                while self._open and (len(self._open) > self._window() or self._seconds_open() >= self._seconds_left):
                     self._advanced.clear()
                     await self._advanced.wait()
                 index += 1

@@ -198,6 +198,7 @@ def _samples(session: Session, voice: Voice, role: Role) -> bytes:
 async def _freeze(session: Session, description: str, seed: int) -> Voice:
     """Speak one sentence, and keep that recording as the voice."""
     sentence = _CHINESE_SENTENCE if detect_language(description) == "zh" else _ENGLISH_SENTENCE
+    shortest = session.model.sample_rate  # a second
     for attempt in range(_SENTENCE_ATTEMPTS):
         request = sequence_request(
             session,
@@ -213,10 +214,11 @@ async def _freeze(session: Session, description: str, seed: int) -> Voice:
             samples = np.concatenate([chunk async for chunk in stream])
         finally:
             stream.cancel()
-        if stream.finish_reason == "stop":
+        if stream.finish_reason == "stop" and len(samples) >= shortest:
             break
     else:
-        logger.warning("The model did not stop in %s tries at a new voice, so that voice may be poor.", attempt + 1)
+        logger.warning("The model stopped too early or late in %s tries at a new voice. It may be poor.", attempt + 1)
+        samples = np.pad(samples, (0, max(0, shortest - len(samples))))
     file = io.BytesIO()
     soundfile.write(file, samples, session.model.sample_rate, format="WAV", subtype="PCM_16")
     return Voice(file.getvalue(), sentence, description)

@@ -1,5 +1,6 @@
 """The `voxpool` command."""
 
+import io
 import signal
 import sys
 
@@ -26,6 +27,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind as for Ctrl-C, so that no draft is left
         if signal.getsignal(number) == signal.SIG_DFL:  # not under nohup
             signal.signal(number, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks some of the text's letters
     try:
         app(prog_name="voxpool")
     except (VoxpoolError, OSError) as error:

@@ -29,6 +29,7 @@ _BREAK_TIME = regex.compile(r"""(?i)\s+time\s*=\s*["'“”]?\s*(\d+\.?\d*|\.\d+
 _BREAK_STRENGTH = regex.compile(r"""(?i)(?:\s+strength\s*=\s*["'“”]?([a-z-]+)["'“”]?)?\s*/?\s*""")
 _STRENGTHS = {"none": 0.0, "x-weak": 0.1, "weak": 0.25, "medium": 0.5, "strong": 0.8, "x-strong": 1.2}
 
+_COLOUR = regex.compile(r"\x1b\[[0-9;]{0,30}[mK]")
 _NEWLINE = regex.compile(r"\r\n?|[\x0b\x0c\x85\u2028\u2029]")
 _HEAD_LENGTH = 80  # how much of a line may be looked at to tell what kind it is
 _HEAD = regex.compile(rf"[^\p{{L}}\n]*(?:{UNSPACED}|\p{{L}}(?:(?!{UNSPACED})\S)*(?=\s|{UNSPACED}))|.*(?=\n)")
@@ -74,6 +75,7 @@ class Layout:
 
     def __init__(self, sample: str = "") -> None:
         self._unread = ""
+        self._escape = ""  # the start of a terminal's colour code, at the end of the last piece
         self._after_return = False  # the last piece ended in "\r", so a "\n" may complete that line break
         self._at_line_start = True
         self._kind = "blank"  # of the line being read, or at a line's start of the one before: heading, item or prose
@@ -88,6 +90,11 @@ class Layout:
 
     def feed(self, piece: str, *, final: bool = False) -> list[str | Pause]:
         """`final` says that no more is coming for now, so that nothing is held back."""
+        piece, self._escape = self._escape + piece, ""
+        if "\x1b" in piece:
+            piece = _COLOUR.sub("", piece)
+            if (unfinished := _COLOUR.search(piece, partial=True)) and not final:
+                piece, self._escape = piece[: unfinished.start()], unfinished[0]
         if piece := drop_invisible(piece):
             completes_break = self._after_return and piece.startswith("\n")
             self._after_return = piece.endswith("\r")
@@ -100,6 +107,10 @@ class Layout:
     @property
     def held_back(self) -> str:
         return self._unread
+
+    @property
+    def at_line_start(self) -> bool:
+        return self._at_line_start
 
     def _start_line(self, out: list[str | Pause], final: bool) -> bool:
         start = self._unread[:_HEAD_LENGTH]

@@ -4,6 +4,7 @@ wetext reads the numbers, but is shown nothing else: given whole sentences it tu
 escapes quotes and rewrites pronunciation hints. The forms that it misreads are put into ones that it knows.
 """
 
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -66,7 +67,10 @@ _ENGLISH_RULES = [
         (r"\bi\.e\.", "that is"),
         (r"\bvs\b\.?", "versus"),
         (r" & ", " and "),
-        (r"\bNo\. (?=[0-9])|#(?=[0-9])", "number "),
+        (r"\bNo\. (?=[0-9])|(?:#|№ ?)(?=[0-9])", "number "),
+        (r"[℃℉\u3380-\u33df]", lambda found: unicodedata.normalize("NFKC", found[0]).replace("m2", "m²")),
+        (r"(?<=[0-9]) ?(k?)m²", lambda found: f" square {'kilo' * len(found[1])}meters"),
+        (r"(?<=[0-9]) ?[µμ]m\b", " micrometers"),
         (r"(?<=[0-9]) ?([apAP])\.[mM](?:\.(?! \p{Lu}|$))?", lambda found: f" {found[1].upper()}M"),
         (r"(?<=[0-9])–(?=[0-9])", " to "),
         (r"(?<=[0-9])\^(?=[0-9])", " to the power of "),

@@ -17,6 +17,7 @@ _FIRST_CLAUSE_SECONDS = 0.6
 SAMPLE_LENGTH = 2048  # how much of a whole text's start is enough to tell its wrapping and its language
 _SLICE = 512
 _SPACES = regex.compile(r"\s+")
+_FULL_STOP = regex.compile(r"(?r)\.$")
 _AT_REST = regex.compile(r"(?r)[\p{Sentence_Terminal}…,;:，；：][\p{Pe}\p{Pf}\"'*_]*\s*$")
 
 
@@ -51,10 +52,12 @@ class Splitter:
 
     def rest(self) -> list[Part]:
         """The writer has paused: give what looks complete, without waiting to see what follows it."""
-        if _AT_REST.search(self._layout.held_back):
+        if _AT_REST.search(self._layout.held_back) and "<" not in self._layout.held_back:
             self._take(self._layout.feed("", final=True))
         if not self._layout.held_back:
             self._cut(at_end=True)
+            if self._layout.at_line_start and _FULL_STOP.search(self._prose):  # "It is 3." and then a new line
+                self._end_passage(SENTENCE)
         return self._drain()
 
     def close(self) -> list[Part]:
@@ -78,11 +81,11 @@ class Splitter:
                 if self._started or item.exact:
                     self._pause = self._pause.merge(item)
 
-    def _end_passage(self) -> None:
+    def _end_passage(self, pause_after: Pause = NO_PAUSE) -> None:
         self._cut(complete=True)
         self._gather(self._prose)
         self._prose = ""
-        self._emit(NO_PAUSE)
+        self._emit(pause_after)
 
     def _cut(self, *, at_end: bool = False, complete: bool = False) -> None:
         while text := self._prose:
