@@ -30,6 +30,7 @@ def reader():
             "二零三一年四月七日 退款 两千四百六十八点零五元，费率 百分之四点零。",
         ),
         ("42", "forty two"),
+        ("№ 4 is 28 ㎡ at 14 ℃", "number four is twenty eight square meters at fourteen degrees Celsius"),
         ("2 × 3 = 6 and 10 - 3 = 7", "two times three equals six and ten minus three equals seven"),
         (
             "$1, $0.05, £2.5 or $1.5M",

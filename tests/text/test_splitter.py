@@ -99,6 +99,10 @@ def test_hard_wrapped_text_is_split_as_the_unwrapped_is(text, width, newline):
     assert parts(wrapped.replace("\n", newline)) == parts(text)
 
 
+def test_a_terminal_s_colour_codes_are_not_spoken_even_if_they_arrive_in_pieces():
+    assert from_pieces("\x1b[1;32mAll\x1b[0m passed.") == [Part("All passed.", NO_PAUSE)]
+
+
 def test_paragraphs_written_one_a_line_are_paragraphs():
     assert parts(STORY.replace("\n\n", "\n")) == parts(STORY)
 
@@ -131,8 +135,10 @@ def test_live_text_gives_its_first_clause_and_then_each_sentence_as_soon_as_it_i
         ("Well then, ", True),
         ("你好。", True),
         ("It is 3.", False),
+        ("It is 3.\n", True),
         ("Ask Dr.", False),
         ("Hel", False),
+        ('Go <break time="1.', False),
     ],
 )
 def test_when_the_writer_pauses_only_what_looks_complete_is_given(text, complete):

@@ -1,0 +1,154 @@
+import contextlib
+import os
+import pty
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+
+from tests.support.listening import SPEECH, speaker
+from tests.support.playback import play
+from tests.support.speaking import clip
+from voxpool.cli import main
+
+VOXPOOL = [sys.executable, "-m", "voxpool"]
+ENGLISH = "“It’s a naïve plan,” said Dr. Lee, who had come a long way to see the old café. It cost £5.\n\nWe left.\n"
+CHINESE = "清晨的阳光照进了小小的厨房，奶奶正在慢慢地煮一锅香甜的粥，孩子们还没有起床，院子里很安静。\n"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("VOXPOOL_VOICES_DIR", str(tmp_path / "voices"))
+    monkeypatch.setenv("VOXPOOL_DEVICES", "cpu")
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    return tmp_path / "work"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run a command in this process: its exit code, output and messages."""
+
+    def run(*arguments):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
+            patch.setattr(sys, "argv", ["voxpool", *map(str, arguments)])
+            patch.setattr(signal, "signal", lambda *_: None)
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_a_book_in_a_saved_voice_becomes_an_mp3_with_subtitles_and_a_progress_bar(run, folder):
+    assert run("voices", "add", "narrator", clip("man")[0], "--transcript", clip("man")[1])[0] == 0
+    (folder / "book.txt").write_text("# Part 1\r\n\r\nOpen the **door**.\r\n", "utf-16")
+    command = "say --file book.txt --voice narrator -o book.mp3 --subtitles book.srt --seed 1"
+    screen, terminal = pty.openpty()
+    with subprocess.Popen([*VOXPOOL, *command.split()], stderr=terminal, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(terminal)
+        shown = b""
+        with open(screen, "rb", buffering=0) as file, contextlib.suppress(OSError):
+            while data := file.read(4096):
+                shown += data
+    assert process.returncode == 0
+    assert b"--model openbmb/VoxCPM2" in shown and b"%" in shown and b"left" in shown
+    assert sorted(os.listdir()) == ["book.mp3", "book.srt", "book.txt"]
+    audio, rate = play((folder / "book.mp3").read_bytes(), "mp3")
+    assert speaker(audio, rate) == "man"
+    subtitles = (folder / "book.srt").read_text().splitlines()
+    assert subtitles[2::4] == ["Part 1", "Open the door."]
+    assert float(subtitles[5][-6:].replace(",", ".")) == pytest.approx(len(audio) / rate, abs=0.06)
+
+
+def test_text_is_piped_in_and_audio_out():
+    command = [*VOXPOOL, "say", "-", "-o", "-", "--reference", clip("woman")[0], "--seed", "1"]
+    result = subprocess.run(command, input=b"Open the door.", capture_output=True, check=True)
+    assert speaker(*play(result.stdout, "wav")) == "woman"
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+def test_an_interrupt_leaves_the_old_file_and_no_draft_or_process(folder, number):
+    (folder / "book.wav").write_bytes(b"old")
+    (folder.parent / "book.txt").write_text("Part 1\n\n" + (SPEECH / "story.txt").read_text())
+    command = [*VOXPOOL, "say", "--file", "../book.txt", "-o", "book.wav", "--subtitles", "book.vtt"]
+    # A test run that was started in the background ignores SIGINT, and its children would too.
+    as_from_a_terminal = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **as_from_a_terminal) as process:
+        while not any(draft.stat().st_size for draft in folder.glob(".*")):
+            assert process.poll() is None
+            time.sleep(0.05)
+        children = psutil.Process(process.pid).children()
+        os.killpg(process.pid, number)
+        assert "Traceback" not in process.communicate()[1]
+    assert process.returncode == 128 + number
+    assert len(children) == 2 and not any(child.is_running() for child in children)
+    assert os.listdir() == ["book.wav"] and (folder / "book.wav").read_bytes() == b"old"
+
+
+def test_show_text_prints_the_normalised_segments(run):
+    text = '## Plan\r\n- **Buy** “oat” milk 🥛\r\n2 * 3 = 6<break time="500ms"/>请重{xin1}登录3次\n\nIl a 25 ans.'
+    lines = ["Plan.", 'Buy "oat" milk.', "two times three equals six.", '<break time="0.5s"/>']
+    assert run("say", text, "--show-text") == (0, "\n".join([*lines, "请重{xin1}登录三次。", "Il a 25 ans.\n"]), "")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [(ENGLISH, "utf-8-sig"), (ENGLISH, "utf-16"), (ENGLISH, "cp1252"), (CHINESE, "gb18030")],
+    ids=["utf-8 with a bom", "utf-16", "windows-1252", "gb18030"],
+)
+def test_a_wrapped_file_in_another_encoding_gives_the_clean_text(run, folder, text, encoding):
+    wrapped = "\n\n".join(textwrap.fill(part, 20 if text is CHINESE else 40) for part in text.split("\n\n"))
+    (folder / "book.txt").write_text(wrapped, encoding, newline="\r\n")
+    assert run("say", "--file", "book.txt", "--show-text") == (0, run("say", text, "--show-text")[1], "")
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("say ?! -o a.mp3", "nothing to speak"),
+        ("say Hi", "-o speech.mp3"),
+        ("say Hi -o a.txt", ".mp3"),
+        ("say Hi -o no/a.mp3", "Cannot write no/a.mp3"),
+        ("say Hi -o . --format wav", "Is a directory"),
+        ("say Hi -o a.mp3 --speed 9", "0.25 to 4"),
+        ("say Hi -o a.mp3 --voice nobody", "no saved voice named 'nobody'"),
+        ("say Hi -o a.mp3 --reference none.wav", "No such file"),
+        ("say Hi -o a.wav --reference ./a.wav", "the same file"),
+        ("say Hi -o a.mp3 --transcript Hi", "needs --reference"),
+        ("say Hi -o a.mp3 --subtitles a.txt", ".srt or .vtt"),
+        ("say Hi -o a.mp3 --subtitles a.srt --model ./none", "not a folder"),
+        ("say Hi -o a.mp3 --dtype int4", "dtype"),
+        ("say --file none.txt -o a.mp3", "Cannot read none.txt"),
+        ("voices add ../a --description man", "cannot name a voice"),
+        ("voices add a", "either audio or a description"),
+        ("voices remove a", "no saved voice"),
+    ],
+)
+def test_a_mistake_is_a_short_message_and_leaves_nothing(run, command, cause):
+    code, output, messages = run(*command.split())
+    assert (code, output) == (1, "")
+    assert cause in messages.splitlines()[-1] and len(messages.splitlines()) <= 2
+    assert not os.listdir()
+
+
+def test_voices_are_added_listed_and_removed(run):
+    assert run("voices", "add", "her", clip("woman")[0], "--transcript", "Hello.")[0] == 0
+    assert run("voices", "add", "him", "--description", "a man")[0] == 0
+    assert run("voices", "list")[1] == "her\ta clip that says: Hello.\nhim\tdescribed as: a man\n"
+    assert run("voices", "remove", "her")[0] == 0
+    assert run("voices", "list")[1] == "him\tdescribed as: a man\n"
+
+
+def test_doctor_says_what_would_be_used_and_why(run, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    code, output, _ = run("doctor", "--devices", "auto")
+    assert code == 0
+    assert "Worker 0: cpu (CPU), float32, torch kernels. No GPU is used, because" in output
+    assert "Model: demo (voxcpm2, 24000 Hz" in output
+    code, _, messages = run("doctor", "--devices", "0")
+    assert code == 1 and "--devices cpu" in messages
