@@ -1,0 +1,84 @@
+"""Long text: how much running ahead gains, and how time, memory and first audio grow with length.
+
+    python benchmarks/long_text.py batching --model FOLDER --devices 0
+    python benchmarks/long_text.py scaling
+
+Retries are off, so a model with random weights, which never stops, will do.
+"""
+
+import argparse
+import asyncio
+import itertools
+import statistics
+import time
+import tracemalloc
+from pathlib import Path
+
+from voxpool import AsyncVoxCPM
+
+STORY = (Path(__file__).parents[1] / "tests" / "data" / "speech" / "story.txt").read_text().strip().split("\n\n")
+
+
+def story(paragraphs):
+    return "\n\n".join(itertools.islice(itertools.cycle(STORY), paragraphs))
+
+
+async def speak(engine, text, **options):
+    """Seconds taken, seconds of speech, and the segments' texts."""
+    began = time.perf_counter()
+    stream = engine.generate(text, seed=1, max_retries=0, **options)
+    async for _ in stream:
+        pass
+    speech = sum(segment.end - segment.start for segment in stream.segments)
+    return time.perf_counter() - began, speech, [segment.text for segment in stream.segments]
+
+
+async def first_audio(engine, text):
+    times = []
+    for _ in range(9):
+        began = time.perf_counter()
+        stream = engine.generate(text, seed=1)
+        await anext(stream)
+        times.append(time.perf_counter() - began)
+        await stream.aclose()
+        await asyncio.sleep(0.2)  # for the worker to fall idle
+    return statistics.median(times)
+
+
+async def batching(engine, paragraphs):
+    """The long request has no voice given, which is its worse case: its first segment must run alone."""
+    await speak(engine, "A few words to warm up.")
+    together, speech, segments = await speak(engine, story(paragraphs))
+    print(f"One request: {len(segments)} segments, {speech:.0f} s of speech, in {together:.2f} s", flush=True)
+    runs = [await speak(engine, segment, split=False) for segment in segments]
+    in_turn, their_speech = sum(run[0] for run in runs), sum(run[1] for run in runs)
+    print(f"Its segments one after another: {their_speech:.0f} s of speech, in {in_turn:.2f} s")
+    print(f"Ratio: {in_turn / together:.1f}")
+
+
+async def scaling(engine, paragraphs):
+    await speak(engine, "A few words to warm up.")
+    sentence = STORY[0].partition(". ")[0] + "."
+    for name, text in (("one sentence", sentence), ("a book of 1,000 paragraphs", story(1000))):
+        print(f"First audio, {name}: {1000 * await first_audio(engine, text):.1f} ms", flush=True)
+    for count in (paragraphs, 10 * paragraphs):
+        tracemalloc.start()  # sees this process, where audio waits. A worker's caches have a fixed size
+        seconds, speech, segments = await speak(engine, story(count))
+        peak = tracemalloc.get_traced_memory()[1] / 2**20
+        tracemalloc.stop()
+        print(f"{len(segments)} segments: {speech:.0f} s of speech in {seconds:.1f} s, peak {peak:.1f} MiB", flush=True)
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=["batching", "scaling"])
+    parser.add_argument("--model", default="demo")
+    parser.add_argument("--devices")
+    parser.add_argument("--paragraphs", type=int, default=len(STORY), help="of about 65 words each")
+    arguments = parser.parse_args()
+    async with AsyncVoxCPM(arguments.model, devices=arguments.devices, max_num_seqs=32) as engine:
+        await {"batching": batching, "scaling": scaling}[arguments.measure](engine, arguments.paragraphs)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
