@@ -95,6 +95,7 @@ class Mp3(Codec):
         self._lame.set_out_sample_rate(rate)  # or LAME resamples at low bitrates
         self._lame.set_bit_rate(kbps)
         self._lame.set_quality(options.quality)
+        self._lame.encode(b"")  # sets LAME up, without which `flush` raises
         self._frame_samples, self._side_info_bytes = (1152, 17) if rate >= 32000 else (576, 9)
         self._frame_bytes = Fraction(self._frame_samples * 125 * kbps, rate)  # on average
         has_room = self._frame_bytes >= 4 + self._side_info_bytes + 52
@@ -106,7 +107,7 @@ class Mp3(Codec):
         return self._emit(self._lame.encode(pcm.tobytes()))
 
     def finish(self) -> bytes:
-        return self._emit(self._lame.encode(b"") + self._lame.flush())  # `flush` raises unless `encode` came first
+        return self._emit(self._lame.flush())
 
     def _emit(self, data: bytearray) -> bytes:
         self._frame_header += data[: 4 - len(self._frame_header)]

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from voxpool.cli import doctor, say, voices
+from voxpool.cli import doctor, say, serve, voices
 from voxpool.errors import VoxpoolError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,6 +18,7 @@ def _voxpool() -> None:
 
 
 app.command()(say.say)
+app.command()(serve.serve)
 app.add_typer(voices.app, name="voices")
 app.command()(doctor.doctor)
 

@@ -1,0 +1,17 @@
+"""The HTTP service. `create_app(settings)` returns it as an ASGI app, which starts the engine in its lifespan."""
+
+from typing import TYPE_CHECKING
+
+from voxpool.server.settings import Settings
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+__all__ = ["Settings", "create_app"]
+
+
+def create_app(settings: Settings | None = None) -> "FastAPI":
+    """Build the app. Without `settings`, they come from the environment."""
+    from voxpool.server.app import build_app  # every command imports the settings, but only `serve` needs FastAPI
+
+    return build_app(settings or Settings.load())

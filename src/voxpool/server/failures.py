@@ -1,0 +1,104 @@
+"""How an exception becomes an answer: OpenAI's error shape under /v1, and `{"detail": ...}` elsewhere."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import Scope
+
+from voxpool.errors import (
+    CheckpointError,
+    InvalidRequestError,
+    OverloadedError,
+    UnknownVoiceError,
+    VoxpoolError,
+    WorkerDiedError,
+)
+
+_MAX_PROBLEMS = 10
+_CODES = {
+    401: "invalid_api_key",
+    403: "origin_not_allowed",
+    404: "not_found",
+    408: "request_timeout",
+    413: "request_too_large",
+    429: "rate_limit_exceeded",
+    503: "unavailable",
+}
+
+
+class ResponseAborted(Exception):
+    """Passes the handlers and reaches the ASGI server, which closes the connection in mid-response.
+
+    So no client takes the part for the whole. With a `__cause__` the server failed; without one, the client did.
+    """
+
+
+def route_path(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", "")) or "/"
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    param: str | None = None
+    headers: Mapping[str, str] | None = None
+    problems: list[dict[str, Any]] = field(default_factory=list)  # of a body that broke its schema
+    is_servers_fault: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        match error:
+            case HTTPException():
+                return cls(error.status_code, error.detail, headers=error.headers)
+            case RequestValidationError():
+                return cls._of_problems(error.errors())
+            case OverloadedError():
+                return cls(429, str(error), headers={"Retry-After": "1"})
+            case WorkerDiedError():
+                return cls(503, str(error), headers={"Retry-After": "1"}, is_servers_fault=True)
+            case UnknownVoiceError():
+                return cls(400, str(error), "voice")
+            case InvalidRequestError() | CheckpointError():
+                return cls(400, str(error))
+            case VoxpoolError():
+                return cls(500, str(error), is_servers_fault=True)
+            case _:
+                return cls(500, "The server failed. Its log has the cause.", is_servers_fault=True)
+
+    @classmethod
+    def _of_problems(cls, errors: Sequence[Mapping[str, Any]]) -> "Failure":
+        """Say what is wrong without the value, which can be huge, private or impossible to write as JSON."""
+        problems = [{key: error[key] for key in ("loc", "msg", "type")} for error in errors[:_MAX_PROBLEMS]]
+        for problem in problems:
+            if tuple(problem["loc"]) == ("body",):
+                problem["msg"] = "The body must be a JSON object, sent with Content-Type: application/json"
+        names = [next((p for p in problem["loc"] if isinstance(p, str) and p != "body"), None) for problem in problems]
+        lines = [": ".join(filter(None, [name, problem["msg"]])) for name, problem in zip(names, problems, strict=True)]
+        return cls(422, "; ".join(lines), names[0], problems=problems)
+
+    @property
+    def code(self) -> str:
+        return _CODES.get(self.status, "invalid_request" if self.status < 500 else "server_error")
+
+    def openai_error(self) -> dict[str, str | None]:
+        kind = "server_error" if self.status >= 500 else "rate_limit_error" if self.status == 429 else None
+        return {
+            "message": self.message,
+            "type": kind or "invalid_request_error",
+            "param": self.param,
+            "code": self.code,
+        }
+
+    def response(self, scope: Scope) -> Response:
+        body: dict[str, Any]
+        if route_path(scope).startswith("/v1/"):
+            status, body = 400 if self.status == 422 else self.status, {"error": self.openai_error()}
+        else:
+            status, body = self.status, {"detail": self.problems or self.message}
+        return Response(json.dumps(body), status, self.headers, "application/json")  # ASCII: survives any text

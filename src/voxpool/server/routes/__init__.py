@@ -1,0 +1,1 @@
+"""The routes, grouped by the clients that they serve."""

@@ -1,0 +1,172 @@
+"""The service's settings. Each field is a `voxpool serve` flag and a `VOXPOOL_<NAME>` variable."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+
+from voxpool.config import LoRAConfig
+from voxpool.errors import ConfigError
+
+
+def _split_commas(value: object) -> object:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+
+_LINEAR_MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_PROJECTIONS = ["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj", "fusion_concat_proj"]
+_POOL_FIELDS = (
+    "devices",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "max_model_len",
+    "gpu_memory_utilization",
+    "enforce_eager",
+    "inference_timesteps",
+    "num_kvcache_blocks",
+)
+_ENGINE_FIELDS = {
+    *_POOL_FIELDS,
+    *("dtype", "quantization", "kernels", "enable_prefix_caching", "worker_timeout"),
+    *("voices_dir", "min_audio_seconds", "max_audio_seconds"),
+}
+_PEER_DEFAULT_MODEL = "~/VoxCPM1.5"
+
+
+class Settings(BaseSettings):
+    """An argument wins over its `VOXPOOL_` variable, and that over nano-vllm-voxcpm's `NANOVLLM_` one."""
+
+    model_config = SettingsConfigDict(env_prefix="VOXPOOL_", env_ignore_empty=True, allow_inf_nan=False, frozen=True)
+
+    model: str | None = Field(None, description="A folder, a hub id or 'demo'. Default: ~/VoxCPM1.5, else the demo.")
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
+    api_key: CommaList = Field([], repr=False, description="Bearer keys that clients must send, separated by commas.")
+    allow_origins: CommaList = Field([], description="Other sites whose pages may call the service, or '*'.")
+    voices_dir: Path | None = Field(None, description="The folder of saved voices.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="'info' logs each request.")
+
+    devices: CommaList = Field([], description="One worker on each: '0,1', 'cpu,cpu' or 'all'. Default: GPU 0, or CPU.")
+    dtype: str | None = Field(None, description="auto, bfloat16, float16 or float32.")
+    quantization: str | None = Field(None, description="int8 or fp8.")
+    kernels: str | None = Field(None, description="auto, triton, flash-attn or torch.")
+    max_num_seqs: int = Field(512, ge=1, description="Sequences that one worker runs at once.")
+    max_num_batched_tokens: int | None = Field(None, description="Positions that one step may process.")
+    max_model_len: int | None = Field(None, description="Positions in one sequence.")
+    gpu_memory_utilization: float | None = Field(None, description="The share of each GPU's memory to use.")
+    num_kvcache_blocks: int | None = Field(None, description="A fixed cache size, in blocks of 256 positions.")
+    inference_timesteps: int | None = Field(None, description="Flow steps for each patch of audio.")
+    enforce_eager: bool = Field(False, description="Run without CUDA graphs.")
+    enable_prefix_caching: bool = Field(True, description="Reuse the cache of a prompt that requests share.")
+    worker_timeout: float | None = Field(None, description="Seconds without progress until a worker is replaced.")
+
+    max_text_chars: int = Field(100_000, ge=1, description="Characters of text in one request.")
+    max_body_bytes: int = Field(32 << 20, ge=1, description="Bytes in one request body or WebSocket message.")
+    min_audio_seconds: float = Field(0.3, gt=0, description="The shortest reference or prompt clip.")
+    max_audio_seconds: float = Field(120, gt=0, description="The longest reference or prompt clip.")
+    max_queued_requests: int | None = Field(
+        None, ge=0, description="Requests that may wait. Default: 2 x max-num-seqs."
+    )
+    client_timeout: float = Field(60, gt=0, description="Seconds until a client that is stuck mid-request is dropped.")
+    drain_timeout: float = Field(30, ge=0, description="Seconds that live streams get to finish after SIGTERM.")
+
+    mp3_bitrate_kbps: int = Field(192, ge=1, description="The MP3 bitrate, where the sample rate allows it.")
+    mp3_quality: int = Field(5, ge=0, le=9, description="The MP3 encoder's effort, from 0 (most) to 9.")
+
+    lora_dir: Path | None = Field(None, description="The folder that adapters must be in. Default: the working folder.")
+    lora_enabled: bool | None = Field(None, description="Accept LoRA adapters. Default: if --lora-dir is given.")
+    lora_enable_lm: bool = Field(True, description="Adapt the language models.")
+    lora_enable_dit: bool = Field(True, description="Adapt the diffusion transformer.")
+    lora_enable_proj: bool = Field(True, description="Adapt the projections between them.")
+    lora_max_loras: int = Field(1, ge=1, description="Adapters on the device at once.")
+    lora_max_lora_rank: int = Field(32, ge=1, le=512, description="The largest rank of an adapter.")
+    lora_target_modules_lm: CommaList = Field(_LINEAR_MODULES, description="Layers to adapt in the language models.")
+    lora_target_modules_dit: CommaList = Field(_LINEAR_MODULES, description="Layers to adapt in the transformer.")
+    lora_target_proj_modules: CommaList = Field(_PROJECTIONS, description="Projections to adapt.")
+
+    @classmethod
+    def load(cls, **arguments: Any) -> "Settings":
+        """Like the constructor, but a bad value raises a `ConfigError` that says where it can have come from."""
+        try:
+            return cls(**arguments)
+        except ValidationError as error:
+            problems = [f"{_spellings(str(problem['loc'][0]))}: {problem['msg']}" for problem in error.errors()]
+            raise ConfigError("; ".join(problems)) from None
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        peer = {field: value for field, name in PEER_VARIABLES.items() if (value := os.environ.get(name, "").strip())}
+        return init_settings, env_settings, InitSettingsSource(settings_cls, peer)
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, value: object) -> object:
+        """Kubernetes sets VOXPOOL_PORT=tcp://... in every pod once a Service is named voxpool."""
+        return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _refuse_blank_key(cls, value: object) -> object:
+        """`--api-key "$KEY"` with the variable unset must not start an open server."""
+        if isinstance(value, str) and not _split_commas(value):
+            raise ValueError("the key is empty")
+        return value
+
+    @field_validator("voices_dir", "lora_dir")
+    @classmethod
+    def _expand_home(cls, folder: Path | None) -> Path | None:
+        return folder and folder.expanduser()
+
+    @property
+    def chosen_model(self) -> str:
+        return self.model or (_PEER_DEFAULT_MODEL if os.path.isdir(os.path.expanduser(_PEER_DEFAULT_MODEL)) else "demo")
+
+    @property
+    def queue_limit(self) -> int:
+        return 2 * self.max_num_seqs if self.max_queued_requests is None else self.max_queued_requests
+
+    @property
+    def lora_config(self) -> LoRAConfig | None:
+        enabled = self.lora_dir is not None if self.lora_enabled is None else self.lora_enabled
+        return LoRAConfig(**self.lora_fields()) if enabled else None
+
+    def lora_fields(self) -> dict[str, Any]:
+        """The settings that are fields of `LoRAConfig`, under its names."""
+        fields = self.model_dump(exclude={"lora_dir", "lora_enabled"})
+        return {name.removeprefix("lora_"): value for name, value in fields.items() if name.startswith("lora_")}
+
+    def engine_arguments(self) -> dict[str, Any]:
+        """The arguments of `VoxCPM.from_pretrained`. What is unset is left to the engine's defaults."""
+        arguments = self.model_dump(include=_ENGINE_FIELDS, exclude_none=True)
+        return arguments | {
+            "model": self.chosen_model,
+            "max_queued_requests": self.queue_limit,
+            "lora_config": self.lora_config,
+        }
+
+
+PEER_VARIABLES = {
+    "model": "NANOVLLM_MODEL_PATH",
+    **{name: f"NANOVLLM_SERVERPOOL_{name.upper()}" for name in _POOL_FIELDS},
+    **{
+        name: f"NANOVLLM_{name.upper()}"
+        for name in Settings.model_fields
+        if name.startswith(("mp3_", "lora_")) and name != "lora_dir"
+    },
+}
+
+
+def _spellings(field: str) -> str:
+    variables = filter(None, [f"VOXPOOL_{field.upper()}", PEER_VARIABLES.get(field)])
+    return f"--{field.replace('_', '-')} ({' or '.join(variables)})"

@@ -1,0 +1,123 @@
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.server.test_websocket import receive_until, say, send
+from tests.support.listening import SENTENCES
+from tests.support.live_server import SERVE, isolated_environment, serving, wait_until
+from tests.support.playback import play
+from voxpool.server import Settings
+from voxpool.server.service import Service
+
+DEMO = ["--model", "demo", "--devices", "cpu"]
+
+
+async def test_a_server_loads_behind_its_probes_and_drains_on_sigterm(tmp_path):
+    with serving(tmp_path, *DEMO, ready=False) as server:
+        assert server.http.get("/health").json() == {"status": "ok"}
+        early = server.generate("Hello.")
+        assert (server.http.get("/ready").status_code, early.status_code, early.headers["Retry-After"]) == (
+            503,
+            503,
+            "1",
+        )
+        server.wait_until_ready()
+        children = psutil.Process(server.process.pid).children(recursive=True)
+
+        request = {"target_text": " ".join(SENTENCES[:2]), "response_format": "pcm"}
+        async with server.websocket() as connection:
+            await send(connection, "input.text", text=f"{SENTENCES[0]} Good")
+            await receive_until(connection, "audio.start")
+            with server.http.stream("POST", "/generate", json=request) as response:
+                server.process.terminate()
+                wait_until(lambda: server.http.get("/ready").status_code == 503)
+                assert server.http.get("/health").is_success
+                assert server.generate("Too late.").status_code == 503
+                assert len(response.read()) > 4 * 48000
+            await say(connection, " night.")
+            assert (await receive_until(connection, "session.done"))[-1]["finish_reason"] == "stop"
+            await connection.wait_closed()
+        assert server.process.wait(20) == 0
+        assert psutil.wait_procs(children, 5)[1] == []
+        assert "Traceback" not in server.log and "no API key" not in server.log
+
+
+async def test_a_failure_after_audio_has_begun_aborts_the_connection(tmp_path):
+    text = " ".join(SENTENCES)
+    begun = asyncio.Semaphore(0)
+
+    async def listen(http, path, body):
+        received = b""
+        with pytest.raises(httpx.RemoteProtocolError):
+            async with http.stream("POST", path, json=body) as response:
+                assert response.status_code == 200
+                begun.release()
+                async for piece in response.aiter_bytes():
+                    received += piece
+        return received
+
+    with serving(tmp_path, *DEMO) as server:
+        async with server.async_http() as http, server.websocket() as connection:
+            await say(connection, text)
+            await receive_until(connection, "audio.start")
+            listeners = asyncio.gather(
+                listen(http, "/generate", {"target_text": text}),
+                listen(http, "/v1/audio/speech", {"input": text, "stream_format": "sse"}),
+                receive_until(connection, "session.done"),
+            )
+            await begun.acquire()
+            await begun.acquire()
+            readiness = set()
+            while not listeners.done():  # the pool moves a stream once; each worker that takes it up is killed
+                [worker] = server.workers()
+                if worker["state"] == "ready" and worker["running"]:
+                    os.kill(worker["pid"], signal.SIGKILL)
+                await asyncio.wait([listeners], timeout=0.3)
+                readiness.add(server.http.get("/ready").status_code)
+            _, events, messages = listeners.result()
+        assert b'"type": "error"' in events and b"speech.audio.done" not in events
+        assert (messages[-2]["code"], messages[-1]["finish_reason"]) == ("unavailable", "error")
+        assert 503 in readiness
+        assert server.metric("exceptions_total", exception_type="WorkerDiedError") == 3
+
+
+def test_fastapi_run_serves_the_same_app_from_the_peers_variables(tmp_path):
+    entry = Path(__file__).parents[2] / "deployment" / "app" / "main.py"
+    command = [sys.executable, "-m", "fastapi", "run", entry, "--host", "127.0.0.1", "--port", "0"]
+    variables = {"NANOVLLM_SERVERPOOL_DEVICES": "cpu", "NANOVLLM_MP3_BITRATE_KBPS": "64", "HOME": str(tmp_path)}
+    with serving(tmp_path, command=command, **variables) as server:
+        mp3 = server.generate("Good morning to you.").content
+        heard, rate = play(mp3, "mp3")
+        assert 8 * len(mp3) / (len(heard) / rate) == pytest.approx(64_000, rel=0.02)
+        assert "demo model" in server.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--model", "./missing"], "missing"), (["--mp3-quality", "best"], "--mp3-quality"), (["--port", "{}"], "in use")],
+)
+def test_a_server_that_cannot_start_says_why_and_exits(tmp_path, flags, cause):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        command = [*SERVE, *(flag.format(taken.getsockname()[1]) for flag in flags)]
+        result = subprocess.run(command, env=isolated_environment(tmp_path), capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert cause in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("address", "key", "warnings"), [("0.0.0.0", [], 1), ("::", [], 1), ("0.0.0.0", ["k"], 0), ("::1", [], 0)]
+)
+def test_an_open_address_without_a_key_is_warned_of_once(caplog, address, key, warnings):
+    service = Service(Settings(api_key=key))
+    service.warn_if_exposed(address)
+    service.warn_if_exposed(address)
+    assert caplog.text.count("no API key") == warnings

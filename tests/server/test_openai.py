@@ -1,0 +1,125 @@
+import base64
+import io
+import json
+
+import openai
+import pytest
+import soundfile
+
+from tests.support.listening import SENTENCES, SPEECH, speaker, word_error_rate
+from tests.support.live_server import clip_base64
+from tests.support.playback import play
+
+TEXT = "The train is late."
+REQUEST = {"model": "gpt-4o-mini-tts", "voice": "alloy", "input": TEXT, "extra_body": {"seed": 7}}
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    http_client = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.key, max_retries=0, http_client=http_client) as sdk:
+        yield sdk
+
+
+@pytest.fixture(scope="module")
+def pcm(client):
+    return client.audio.speech.create(**REQUEST, response_format="pcm").content
+
+
+def test_the_default_is_mp3_that_says_the_text_with_its_numbers_spelt_out(client):
+    speech = client.audio.speech.create(**REQUEST | {"input": "The **old** bridge is 1,200 years old."})
+    assert speech.response.headers["Content-Type"] == "audio/mpeg"
+    heard, rate = play(speech.content, "mp3")
+    assert word_error_rate(["The old bridge is 1200 years old."], [heard], rate) == 0
+
+
+@pytest.mark.parametrize("format", ["mp3", "opus", "aac", "flac", "wav"])
+def test_every_format_is_as_long_as_the_24_khz_pcm(client, pcm, format):
+    heard, rate = play(client.audio.speech.create(**REQUEST, response_format=format).content, format)
+    assert -0.001 < len(heard) / rate - len(pcm) / 48000 < 0.1
+
+
+def test_audio_arrives_while_the_rest_is_still_being_made(client, server):
+    request = REQUEST | {"input": " ".join(SENTENCES[:30])}
+    with client.audio.speech.with_streaming_response.create(**request, response_format="pcm") as response:
+        assert len(next(response.iter_bytes(4800))) == 4800
+        assert not server.is_idle()
+        assert response.request_id
+
+
+def test_events_carry_the_same_audio_and_end_with_usage(client, pcm):
+    create = client.audio.speech.with_streaming_response.create
+    with create(**REQUEST, response_format="pcm", stream_format="sse") as response:
+        assert response.headers["Content-Type"] == "text/event-stream"
+        *deltas, done = [json.loads(line.removeprefix("data: ")) for line in response.iter_lines() if line]
+    assert {delta["type"] for delta in deltas} == {"speech.audio.delta"}
+    assert b"".join(base64.b64decode(delta["audio"]) for delta in deltas) == pcm
+    assert (done["type"], done["usage"]["input_tokens"]) == ("speech.audio.done", len(TEXT))
+
+
+def test_speed_scales_the_length_of_a_whole_file(client, pcm):
+    request = REQUEST | {"extra_body": {"seed": 7, "stream": False}}
+    speech = client.audio.speech.create(**request, response_format="wav", speed=2)
+    assert soundfile.info(io.BytesIO(speech.content)).duration == pytest.approx(len(pcm) / 48000 / 2, rel=0.1)
+
+
+@pytest.mark.parametrize("who", ["woman", "man"])
+@pytest.mark.parametrize("with_transcript", [False, True])
+def test_a_clip_takes_the_place_of_the_voice(client, who, with_transcript):
+    extra = {"seed": 1, "ref_audio": f"data:audio/wav;base64,{clip_base64(who)}"}
+    if with_transcript:
+        extra["ref_text"] = (SPEECH / f"{who}.txt").read_text()
+    assert speaker(*play(client.audio.speech.create(**REQUEST | {"extra_body": extra}).content, "mp3")) == who
+
+
+def test_voices_are_saved_listed_used_and_deleted(client, server):
+    def listed():
+        return {voice["id"] for voice in server.http.get("/v1/audio/voices").json()["voices"]}
+
+    builtin = listed()
+    assert {"default", "alloy", "verse"} <= builtin
+    upload = {"audio_sample": ("../../clip.bin", (SPEECH / "man.wav").read_bytes())}
+    saved = server.http.post("/v1/audio/voices", data={"name": "narrator"}, files=upload)
+    assert saved.json() == {"id": "narrator", "name": "narrator"}
+    described = {"name": (None, "host"), "prompt": (None, "a woman")}
+    server.http.post("/v1/audio/voices", files=described).raise_for_status()
+    assert listed() - builtin == {"narrator", "host"}
+    for voice, who in (({"id": "narrator"}, "man"), ("host", "woman")):
+        assert speaker(*play(client.audio.speech.create(**REQUEST | {"voice": voice}).content, "mp3")) == who
+    statuses = [server.http.delete(f"/v1/audio/voices/{name}").status_code for name in ("narrator", "host", "host")]
+    assert (statuses, listed()) == ([200, 200, 404], builtin)
+
+
+@pytest.mark.parametrize("form", [{"name": "../escape", "prompt": "a man"}, {"name": "empty"}, {"prompt": "a man"}])
+def test_a_voice_that_cannot_be_saved_is_refused(server, form):
+    response = server.http.post("/v1/audio/voices", files={name: (None, value) for name, value in form.items()})
+    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_the_model_is_listed_for_the_sdk_and_for_open_webui(client, server):
+    assert [model.id for model in client.models.list()] == ["demo"]
+    assert server.http.get("/v1/audio/models").json() == {"models": [{"id": "demo"}]}
+
+
+@pytest.mark.parametrize(
+    ("change", "param", "cause"),
+    [
+        ({"voice": "nobody"}, "voice", "nobody"),
+        ({"voice": "nobody", "stream_format": "sse"}, "voice", "nobody"),
+        ({"speed": 9}, "speed", "4"),
+        ({"response_format": "midi"}, "response_format", "mp3"),
+        ({"input": "🙂"}, None, "text"),
+        ({"extra_body": {"ref_text": "Hello."}}, None, "needs ref_audio"),
+    ],
+)
+def test_errors_have_openais_shape(client, change, param, cause):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.audio.speech.create(**REQUEST | change)
+    assert (refusal.value.type, refusal.value.param) == ("invalid_request_error", param)
+    assert cause in refusal.value.body["message"]
+
+
+def test_a_wrong_key_is_an_authentication_error(client):
+    with pytest.raises(openai.AuthenticationError) as refusal:
+        client.with_options(api_key="wrong").audio.speech.create(**REQUEST)
+    assert refusal.value.code == "invalid_api_key"

@@ -1,0 +1,28 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.playback import play
+
+
+def test_the_documented_examples_speak(server):
+    schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
+    for path, schema in (("/generate", "GenerateRequest"), ("/v1/audio/speech", "SpeechRequest")):
+        [example] = schemas[schema]["examples"]
+        heard, rate = play(server.http.post(path, json=example).raise_for_status().content, "mp3")
+        assert len(heard) > rate
+
+
+@pytest.mark.parametrize(
+    ("phases", "examples"), [("fuzzing", 15), pytest.param("examples,coverage,fuzzing", 200, marks=pytest.mark.slow)]
+)
+def test_schemathesis_draws_no_server_error(small_server, tmp_path, phases, examples):
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{small_server.url}/openapi.json", "--seed", "1"]
+    command += ["--checks", "not_a_server_error,response_schema_conformance", "--request-timeout", "120"]
+    command += ["--phases", phases, "--max-examples", str(examples), "--suppress-health-check", "all"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    print(result.stdout[-3000:])
+    assert result.returncode == 0, result.stderr
+    assert small_server.metric("http_requests_total", route="/generate") >= examples
+    assert small_server.metric("exceptions_total") == 0

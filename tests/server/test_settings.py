@@ -1,0 +1,74 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from voxpool.errors import ConfigError
+from voxpool.server import Settings
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("VOXPOOL_", "NANOVLLM_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return lambda **variables: [monkeypatch.setenv(name, value) for name, value in variables.items()]
+
+
+def test_the_defaults_are_private_and_bounded():
+    settings = Settings.load()
+    assert (settings.host, settings.allow_origins, settings.lora_config) == ("127.0.0.1", [], None)
+    assert (settings.max_text_chars, settings.max_body_bytes, settings.client_timeout) == (100_000, 32 * 2**20, 60)
+    assert Settings.load(max_num_seqs=7).engine_arguments()["max_queued_requests"] == 14
+
+
+def test_the_peers_variables_reach_the_engine(environment):
+    pool = {"DEVICES": "0, 1", "MAX_NUM_SEQS": "16", "MAX_NUM_BATCHED_TOKENS": "8192", "MAX_MODEL_LEN": "2048"}
+    pool |= {"GPU_MEMORY_UTILIZATION": "0.5", "ENFORCE_EAGER": "yes", "INFERENCE_TIMESTEPS": "6"}
+    environment(**{f"NANOVLLM_SERVERPOOL_{name}": value for name, value in pool.items()})
+    environment(NANOVLLM_MODEL_PATH="/models/v", NANOVLLM_SERVERPOOL_NUM_KVCACHE_BLOCKS="9", NANOVLLM_MP3_QUALITY="2")
+    environment(NANOVLLM_LORA_ENABLED="true", NANOVLLM_LORA_ENABLE_DIT="0", NANOVLLM_LORA_TARGET_MODULES_LM="q_proj")
+    settings = Settings.load()
+    arguments = settings.engine_arguments()
+    assert [arguments[name.lower()] for name in pool] == [["0", "1"], 16, 8192, 2048, 0.5, True, 6]
+    assert (arguments["model"], arguments["num_kvcache_blocks"], settings.mp3_quality) == ("/models/v", 9, 2)
+    lora = arguments["lora_config"]
+    assert (lora.enable_dit, lora.enable_proj, lora.target_modules_lm) == (False, True, ["q_proj"])
+
+
+def test_a_flag_wins_over_our_variable_and_that_over_the_peers(environment):
+    environment(NANOVLLM_MODEL_PATH="peer", VOXPOOL_MODEL="")
+    assert Settings.load().model == "peer"
+    environment(VOXPOOL_MODEL="ours")
+    assert Settings.load().model == "ours"
+    assert Settings.load(model="flag").model == "flag"
+
+
+def test_the_model_defaults_to_the_peers_folder_if_it_exists(tmp_path):
+    assert Settings.load().chosen_model == "demo"
+    (tmp_path / "VoxCPM1.5").mkdir()
+    assert Settings.load().chosen_model == "~/VoxCPM1.5"
+
+
+def test_a_bad_value_is_named_in_each_of_its_spellings(environment):
+    environment(NANOVLLM_SERVERPOOL_MAX_NUM_SEQS="many")
+    with pytest.raises(ConfigError, match=r"--max-num-seqs .*NANOVLLM_SERVERPOOL_MAX_NUM_SEQS.*integer"):
+        Settings.load()
+
+
+@pytest.mark.parametrize("key", ["", " ", ","])
+def test_a_blank_key_does_not_open_the_server(key):
+    with pytest.raises(ConfigError, match="the key is empty"):
+        Settings.load(api_key=key)
+
+
+def test_the_port_variable_that_kubernetes_injects_is_ignored(environment):
+    environment(VOXPOOL_PORT="tcp://10.0.0.7:80")
+    assert Settings.load().port == 8000
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
+    listed = {flag.replace("-", "_") for flag in re.findall(r"^\| `--([\w-]+)`", manual, re.MULTILINE)}
+    assert listed == set(Settings.model_fields)
