@@ -2,7 +2,7 @@ import textwrap
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.listening import SENTENCES
@@ -103,6 +103,14 @@ def test_a_terminal_s_colour_codes_are_not_spoken_even_if_they_arrive_in_pieces(
     assert from_pieces("\x1b[1;32mAll\x1b[0m passed.") == [Part("All passed.", NO_PAUSE)]
 
 
+@pytest.mark.parametrize(
+    ("text", "indent", "width"), [(STORY, "    ", 70), (CHINESE, "\u3000\u3000", 31)], ids=["en", "zh"]
+)
+def test_paragraphs_marked_only_by_an_indent_are_paragraphs(text, indent, width):
+    book = "\n".join(textwrap.fill(paragraph, width, initial_indent=indent) for paragraph in text.split("\n\n"))
+    assert parts(book) == parts(text)
+
+
 def test_paragraphs_written_one_a_line_are_paragraphs():
     assert parts(STORY.replace("\n\n", "\n")) == parts(STORY)
 
@@ -147,7 +155,7 @@ def test_when_the_writer_pauses_only_what_looks_complete_is_given(text, complete
 
 
 FRAGMENTS = [
-    *'\n\n\n\r     .,!?:。，”"*#-|<>{}(…好a1',
+    *'\n\n\n\r     .,!?:。，”"*#-|<>{}(…好a1\u3000',
     *["Dr. ", "word ", "The ", "3.5", "- ", "1. ", "## ", "```", "🙂", "\u00ad", "{xin1}", SENTENCES[0]],
     *['<break time="1s"/>', "<bre", "some words that run on and on "],
 ]
@@ -156,6 +164,7 @@ texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=60).
 
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(texts, st.lists(st.integers(0, 400), max_size=30), st.sampled_from([2, 16]), st.booleans())
+@example("A line of twenty letters\n#🙂。3.5， - , 12. .。12. \u3000，\u3000" + "，" * 9, [], 16, False)
 def test_where_pieces_are_cut_makes_no_difference(text, cuts, max_seconds, live):
     pieces = [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
     whole = from_pieces([text], max_seconds, live=live)

@@ -11,7 +11,7 @@ import regex
 from voxpool.errors import InvalidRequestError
 
 HINT = r"\{[A-Za-z][A-Za-z0-9ü: ]{0,80}\}"  # a pronunciation: {xin1} or {HH AH0 L OW1}
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\u30fc\uff01-\uff60]"  # written without spaces
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u3001-\u303f\u30fc\uff01-\uff60]"  # written without spaces
 
 _SPEAKABLE = regex.compile(r"(?!\p{Extended_Pictographic})[\p{L}\p{N}]")
 # Joiners (U+200C and U+200D) stay: Persian and Indic spelling needs them.

@@ -32,7 +32,7 @@ _STRENGTHS = {"none": 0.0, "x-weak": 0.1, "weak": 0.25, "medium": 0.5, "strong":
 _COLOUR = regex.compile(r"\x1b\[[0-9;]{0,30}[mK]")
 _NEWLINE = regex.compile(r"\r\n?|[\x0b\x0c\x85\u2028\u2029]")
 _HEAD_LENGTH = 80  # how much of a line may be looked at to tell what kind it is
-_HEAD = regex.compile(rf"[^\p{{L}}\n]*(?:{UNSPACED}|\p{{L}}(?:(?!{UNSPACED})\S)*(?=\s|{UNSPACED}))|.*(?=\n)")
+_HEAD = regex.compile(rf"[^\p{{L}}\n]*?(?:{UNSPACED}|\p{{L}}(?:(?!{UNSPACED})\S)*(?=\s|{UNSPACED}))|.*(?=\n)")
 _MARKER = regex.compile(
     r"(?P<indent>\s*)(?:>\s?)*\s*"
     r"(?:(?P<fence>(?:```|~~~)[\w+#-]*$)|(?P<heading>#{1,6}\s+)|(?P<bullet>[-*+•◦▪]\s+)"
@@ -79,7 +79,7 @@ class Layout:
         self._after_return = False  # the last piece ended in "\r", so a "\n" may complete that line break
         self._at_line_start = True
         self._kind = "blank"  # of the line being read, or at a line's start of the one before: heading, item or prose
-        self._columns = 0
+        self._indent = self._columns = 0
         self._tail = ""  # the line's last characters
         self._spaces = ""  # white space that counts only if more of the line follows
         self._wrap_columns = 0
@@ -130,12 +130,15 @@ class Layout:
         else:
             kind = "prose"
 
-        if kind == "prose" and self._was_wrapped(word, indented=bool(marker["indent"])):
+        # Some books mark a paragraph only by indenting its first line.
+        indent, self._indent = self._indent, _columns(marker["indent"].expandtabs())
+        opens = self._indent > indent + 1 and kind == self._kind == "prose" and _ENDS_SENTENCE.search(self._tail)
+        if kind == "prose" and not opens and self._was_wrapped(word, indented=self._indent > 0):
             kind = self._kind
             if not _JOINS_WITHOUT_SPACE.search(f"{self._tail[-3:]}\n{word[:1]}"):
                 out.append(" ")
         else:
-            apart = {kind, self._kind} & {"blank", "heading"} or self._columns > _WIDEST_WRAP
+            apart = opens or {kind, self._kind} & {"blank", "heading"} or self._columns > _WIDEST_WRAP
             out.append(PARAGRAPH if apart else LINE)
         self._kind, self._columns, self._tail, self._spaces = kind, marker.end(), "", ""
         self._at_line_start = False

@@ -56,6 +56,7 @@ _ENGLISH_NUMBER = regex.compile(
     rf"[0-9](?:[0-9]|[.,:/-](?=[0-9])){{0,60}}"
     rf"(?:(?P<decade>(?<=0)'?s\b)|(?:st|nd|rd|th)\b| ?(?:{_UNIT})| {_MONTH}(?: [0-9]{{4}}\b)?)?"
 )
+_POWERS = str.maketrans("23", "²³")
 _ENGLISH_RULES = [
     (regex.compile(pattern), replacement)
     for pattern, replacement in (
@@ -68,7 +69,7 @@ _ENGLISH_RULES = [
         (r"\bvs\b\.?", "versus"),
         (r" & ", " and "),
         (r"\bNo\. (?=[0-9])|(?:#|№ ?)(?=[0-9])", "number "),
-        (r"[℃℉\u3380-\u33df]", lambda found: unicodedata.normalize("NFKC", found[0]).replace("m2", "m²")),
+        (r"[℃℉\u3380-\u33df]", lambda found: unicodedata.normalize("NFKC", found[0]).translate(_POWERS)),
         (r"(?<=[0-9]) ?(k?)m²", lambda found: f" square {'kilo' * len(found[1])}meters"),
         (r"(?<=[0-9]) ?[µμ]m\b", " micrometers"),
         (r"(?<=[0-9]) ?([apAP])\.[mM](?:\.(?! \p{Lu}|$))?", lambda found: f" {found[1].upper()}M"),
