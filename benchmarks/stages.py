@@ -73,7 +73,10 @@ def start(model: Path, options: dict) -> Loaded:
     began, config = time.perf_counter(), EngineConfig(**options)
 
     def note(stage: str) -> None:
-        print(f"{time.perf_counter() - began:5.1f} s, {torch.cuda.memory_allocated() / 2**30:5.2f} GiB: {stage}", flush=True)
+        used, held = torch.cuda.memory_allocated() / 2**30, torch.cuda.memory_reserved() / 2**30
+        print(
+            f"{time.perf_counter() - began:5.1f} s, {used:5.2f} GiB in tensors, {held:5.2f} held: {stage}", flush=True
+        )
 
     loaded = load(model, config, choose_backend(probe(), "cuda:0", config), report=note)
     note("Ready")

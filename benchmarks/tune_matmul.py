@@ -30,18 +30,19 @@ STACKS = {  # the rows to try, and each product's kind, columns and depth
     ),
 }
 TILES = [
-    *(Tile(m, n, k, 4, s) for m in (16, 32) for n in (16, 32, 64) for k, s in ((128, 3), (128, 5), (256, 3))),
-    *(Tile(32, 128, 128, 4, 3), Tile(16, 128, 128, 4, 3)),
-    *(Tile(64, n, k, 4, s) for n in (32, 64, 128) for k, s in ((64, 4), (128, 3), (128, 4))),
-    *(Tile(128, n, k, w, s) for n, w in ((64, 4), (128, 4), (128, 8)) for k, s in ((64, 3), (64, 5), (128, 3))),
-    *(Tile(128, 256, 64, 8, 3), Tile(128, 256, 64, 8, 4), Tile(128, 256, 128, 8, 3), Tile(256, 128, 128, 8, 3)),
+    *(Tile(m, n, k, 4, s, True) for m in (16, 32, 64) for n in (32, 64) for k, s in ((128, 3), (128, 6), (256, 3))),
+    *(Tile(m, 128, 128, w, 4, True) for m in (16, 32, 64) for w in (4, 8)),
+    *(Tile(m, 64, 64, 4, 8, True) for m in (16, 32)),
+    *(Tile(128, n, 128, w, 3, True) for n, w in ((64, 4), (128, 8))),
+    *(Tile(64, n, k, 4, s) for n in (16, 32, 64, 128) for k, s in ((64, 4), (128, 4), (128, 6))),
+    *(Tile(128, n, k, 4, s) for n in (64, 128) for k, s in ((64, 5), (128, 3))),
 ]
 
 
 class FixedTile(TritonOps):
     tile: Tile | None = None
 
-    def _tile(self, *_: object) -> Tile | None:
+    def _tile(self, *_: object, **__: object) -> Tile | None:
         return self.tile
 
 
@@ -50,9 +51,12 @@ def candidates(rows: int, kind: str, columns: int, depth: int, weights: str) -> 
         yield None
     for tile, splits in itertools.product(TILES, (1, 2, 4, 8) if kind == "branch" else (1,)):
         blocks = triton.cdiv(rows, tile.rows) * columns // tile.columns * splits
-        fits = min(rows / 6, 128) <= tile.rows < max(17, 2 * rows) and depth % (splits * tile.depth) == 0
-        suits = {"bf16": tile.rows < 256, "int8": tile.depth == 128, "fp8": tile.depth >= 128}[weights]
-        if fits and suits and blocks >= 48 and (splits == 1 or blocks <= 600):
+        fits = (
+            min(rows / 6, 128) <= tile.rows < max(17 if tile.weights_left else 65, 2 * rows)
+            and depth % (splits * tile.depth) == 0
+        )
+        suits = {"bf16": True, "int8": tile.depth == 128, "fp8": tile.depth >= 128}[weights]
+        if fits and suits and blocks >= 32 and (splits == 1 or blocks <= 400):
             yield tile._replace(splits=splits)
 
 
@@ -96,8 +100,8 @@ def microseconds(run: Callable[[], None], pool: object) -> float:
 
 
 def cases(kinds_of_weights: list[str], count: int) -> Iterator[tuple[dict, list]]:
-    for name, (stack, (all_rows, products)) in itertools.product(kinds_of_weights, STACKS.items()):
-        for kind, columns, depth in products if name != "fp8" or stack == "dit" else ():
+    for name, (all_rows, products) in itertools.product(kinds_of_weights, STACKS.values()):
+        for kind, columns, depth in products:
             weights = [torch.randn(columns, depth, device="cuda").bfloat16() / 40 for _ in range(count)]
             if name != "bf16":
                 weights = [getattr(Quantized, name)(weight, torch.bfloat16) for weight in weights]

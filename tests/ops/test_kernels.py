@@ -42,31 +42,39 @@ def ints(values):
 
 def rope_table(length, dim):
     angles = draw(length, dim // 2)
-    return torch.cat([angles.cos(), angles.sin()], 1)
+    return torch.cat([angles.cos(), angles.sin()], 1).to(torch.bfloat16 if DEVICE.type == "cuda" else torch.float32)
+
+
+def check_products(ops, x, weight):
+    exact = (
+        dataclasses.replace(weight, dtype=torch.float32).dense() if isinstance(weight, Quantized) else weight.float()
+    )
+    assert relative_error(ops.linear(x, weight), x.float() @ exact.T) < TOLERANCE[x.dtype]
+    assert relative_error(ops.branch(x, weight).float().sum(0), x.float() @ exact.T) < TOLERANCE[x.dtype]
+    assert relative_error(ops.gated(x, weight), reference.gated(x.float(), exact)) < TOLERANCE[x.dtype]
 
 
 @pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize(
-    "shape",
-    [(1, 64, 512), (22, 96, 1024), (70, 160, 200), pytest.param((4224, 2048, 1024), marks=pytest.mark.gpu)],
-    ids=str,
-)
-def test_products(ops, dtype, shape, int8):
-    rows, columns, depth = shape
-    x, weight = draw(rows, depth, dtype=dtype), draw(columns, depth, dtype=dtype, scale=depth**-0.5)
-    exact = weight.float()
-    if int8:
-        weight = Quantized.int8(weight, dtype)
-        exact = dataclasses.replace(weight, dtype=torch.float32).dense()
-    assert relative_error(ops.linear(x, weight), x.float() @ exact.T) < TOLERANCE[dtype]
-    assert relative_error(ops.branch(x, weight).float().sum(0), x.float() @ exact.T) < TOLERANCE[dtype]
-    assert relative_error(ops.gated(x, weight), reference.gated(x.float(), exact)) < TOLERANCE[dtype]
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 64, 2048), (22, 96, 1024), (70, 160, 200)])
+def test_products(ops, dtype, rows, columns, depth, int8):
+    weight = draw(columns, depth, dtype=dtype, scale=depth**-0.5)
+    check_products(ops, draw(rows, depth, dtype=dtype), Quantized.int8(weight, dtype) if int8 else weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("columns", "depth"), [(2560, 1024), (8192, 1024), (1024, 4096), (12288, 2048)])
+def test_the_releases_products_with_every_tile(ops, columns, depth, int8):
+    weight = draw(columns, depth, dtype=torch.bfloat16, scale=depth**-0.5)
+    weight = Quantized.int8(weight, torch.bfloat16) if int8 else weight
+    for rows in (5, 22, 44, 88, 176, 352, 704, 880, 4224):
+        check_products(ops, draw(rows, depth, dtype=torch.bfloat16), weight)
 
 
 @needs_fp8
-@pytest.mark.parametrize("rows", [22, 700, 4224])
+@pytest.mark.parametrize("rows", [5, 22, 176, 700, 4224])
 def test_fp8(ops, rows):
-    x, weight = draw(rows, 1024, dtype=torch.bfloat16), Quantized.fp8(draw(512, 1024, scale=1 / 32), torch.bfloat16)
+    x, weight = draw(rows, 1024, dtype=torch.bfloat16), Quantized.fp8(draw(2048, 1024, scale=1 / 32), torch.bfloat16)
     x[:, 3] *= 400
     quantized = ops.to_fp8(x)
     assert relative_error(quantized.dense(), x) < 0.04  # one rounding of 2**-4
@@ -84,7 +92,9 @@ def test_fp8(ops, rows):
 def test_add_norm(ops, dtype, parts):
     residual, gains = draw(5, 192, scale=3000), draw(192, dtype=dtype)
     branch = draw(parts, 5, 192, scale=70000) if parts else None
-    actual, expected = (o.add_norm(residual, branch, 0.3, g, 1e-5) for o, g in ((ops, gains), (reference, gains.float())))
+    actual, expected = (
+        o.add_norm(residual, branch, 0.3, g, 1e-5) for o, g in ((ops, gains), (reference, gains.float()))
+    )
     assert relative_error(actual[0], expected[0]) < 1e-6
     assert relative_error(actual[1], expected[1]) < TOLERANCE[dtype]
 
@@ -113,7 +123,9 @@ def test_low_rank(ops, dtype, group_size, part_sizes):
     assert torch.equal(out[group_size : 2 * group_size], before[group_size : 2 * group_size])
 
 
-@pytest.mark.parametrize(("length", "heads", "dim", "queries"), [(11, 16, 128, range(11)), (9, 16, 64, range(5, 9)), (5, 2, 64, range(1))])
+@pytest.mark.parametrize(
+    ("length", "heads", "dim", "queries"), [(11, 16, 128, range(11)), (9, 16, 64, range(5, 9)), (5, 2, 64, range(1))]
+)
 def test_local_attention(ops, dtype, length, heads, dim, queries):
     qkv, rope = draw(3, length, heads + 4, dim, dtype=dtype), rope_table(32, dim)
     expected = reference.local_attention(qkv.float(), rope, heads, queries)
@@ -168,7 +180,9 @@ def check_streaming(run, ops, steps, width, history):
 @pytest.mark.parametrize(("steps", "width", "dilation"), [(32, 192, 9), (200, 96, 3), (300, 32, 9), (70, 128, 1)])
 def test_residual_unit(ops, steps, width, dilation):
     pointwise = draw(width, width, dtype=torch.float16, scale=width**-0.5)
-    unit = ResidualUnit(dilation, draw(width) + 3, draw(7, width, scale=0.3), draw(width), draw(width) + 3, pointwise, draw(width))
+    unit = ResidualUnit(
+        dilation, draw(width) + 3, draw(7, width, scale=0.3), draw(width), draw(width) + 3, pointwise, draw(width)
+    )
 
     def run(ops, x, tails):
         return ops.residual_unit(x, dataclasses.replace(unit, pointwise=pointwise.to(x.dtype)), tails)

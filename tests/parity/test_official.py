@@ -50,7 +50,9 @@ def oracle(request, tiny, tmp_path_factory):
         samples, clip_rate = soundfile.read(SPEECH / f"{name}.wav", dtype="float32")
         samples = soxr.resample(samples, clip_rate, rate)
         # The tiny models' patches are short, so their clips are too. Neither length is a whole number of patches.
-        soundfile.write(clips[role], samples[:-7] if request.param == "demo" else samples[rate : rate + rate // 3], rate)
+        soundfile.write(
+            clips[role], samples[:-7] if request.param == "demo" else samples[rate : rate + rate // 3], rate
+        )
     transcript = (SPEECH / "man.txt").read_text().strip() + " "
     modes = [{}, {"prompt_wav": clips["prompt"], "prompt_text": transcript}]
     if request.param in ("demo", "2"):
@@ -60,7 +62,9 @@ def oracle(request, tiny, tmp_path_factory):
     for index, text in enumerate(TEXTS):
         mode, cfg_value = modes[index % len(modes)], (2.0, 2.0, 1.5, 3.0)[index]
         cache = official.prompt_cache(model, **mode)
-        prompt, reference = (cache[k].numpy().tobytes() if k in (cache or ()) else b"" for k in ("audio_feat", "ref_audio_feat"))
+        prompt, reference = (
+            cache[k].numpy().tobytes() if k in (cache or ()) else b"" for k in ("audio_feat", "ref_audio_feat")
+        )
         # At a tie in the quantiser, float32's last bit picks the trajectory. So take
         # the first seed whose official run stays clear of ties.
         for seed in seeds:
@@ -117,7 +121,10 @@ def test_from_clips_through_a_worker(oracle):
             for role, expected in (("prompt", case.prompt), ("reference", case.reference)):
                 if expected:
                     latents[role] = server.encode_latents(oracle.clips[role].read_bytes(), "wav", role=role)
-                    assert relative_error(*(np.frombuffer(bytearray(x), "f4") for x in (latents[role], expected))) < TOLERANCE
+                    assert (
+                        relative_error(*(np.frombuffer(bytearray(x), "f4") for x in (latents[role], expected)))
+                        < TOLERANCE
+                    )
             chunks = server.generate(
                 *(case.text, latents.get("prompt"), case.prompt_text, None, MAX_PATCHES, 1.0, case.cfg_value),
                 ref_audio_latents=latents.get("reference"),

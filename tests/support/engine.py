@@ -2,12 +2,17 @@
 
 import itertools
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch
 
+from voxpool.checkpoint.adapter import read_adapter
+from voxpool.checkpoint.weights import read_tensors
 from voxpool.config import EngineConfig
 from voxpool.hardware import choose_backend
+from voxpool.model.lora import Adapter
 from voxpool.protocol import Submit
 from voxpool.request import SequenceRequest, noise_key
 from voxpool.runtime.probe import probe
@@ -17,7 +22,8 @@ from voxpool.text.tokenizer import Tokenizer
 
 
 def relative_error(actual, expected):
-    actual, expected = (torch.as_tensor(x).detach().double().cpu() for x in (actual, expected))
+    actual, expected = (torch.as_tensor(x).detach().double() for x in (actual, expected))
+    expected = expected.to(actual.device)
     assert actual.shape == expected.shape
     return float((actual - expected).norm() / expected.norm())
 
@@ -56,7 +62,9 @@ class LocalEngine:
         """Start one of `requests` every so many steps, with one step always in flight, as a GPU worker has."""
         takes = {next(self._ids): Take() for _ in requests}
         extras = zip(adapters or [None] * len(requests), generated or [b""] * len(requests), strict=True)
-        queue = [Submit(key, request, 10**6, *extra) for key, request, extra in zip(takes, requests, extras, strict=True)]
+        queue = [
+            Submit(key, request, 10**6, *extra) for key, request, extra in zip(takes, requests, extras, strict=True)
+        ]
         in_flight = None
         for step in itertools.count():
             while queue and step >= every * (len(takes) - len(queue)):
@@ -79,3 +87,15 @@ class LocalEngine:
                 take.patches.append(patch)
                 take.chunks.append(samples.copy())
                 take.outcome = outcome
+
+    def load_adapter(self, key, folder):
+        files = read_adapter(folder)
+        tensors = read_tensors(Path(files.file_name), files.weights)
+        self.adapters[key] = Adapter(tensors, files.alpha, self.runner.model.adapter_sites, 32)
+
+    def step_errors(self, request, patches, adapter=None):
+        """The error of each of `patches` when it is drawn from the ones before it, where no error can build up."""
+        requests = [msgspec.structs.replace(request, max_patches=drawn + 1) for drawn in range(len(patches))]
+        histories = [b"".join(patches[:drawn]) for drawn in range(len(patches))]
+        takes = self.run(requests, adapters=[adapter] * len(patches), generated=histories)
+        return [relative_error(take.latents, Take([patch]).latents) for take, patch in zip(takes, patches, strict=True)]

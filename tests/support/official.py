@@ -101,7 +101,9 @@ def prompt_cache(model, prompt_wav=None, prompt_text=None, reference_wav=None):
     if not (prompt_wav or reference_wav):
         return None
     if isinstance(model, voxcpm2.VoxCPM2Model):
-        return model.build_prompt_cache(prompt_text, prompt_wav and str(prompt_wav), reference_wav and str(reference_wav))
+        return model.build_prompt_cache(
+            prompt_text, prompt_wav and str(prompt_wav), reference_wav and str(reference_wav)
+        )
 
     def load(path):  # torchaudio's own needs a system FFmpeg
         samples, rate = soundfile.read(path, dtype="float32")

@@ -51,8 +51,7 @@ class Flow:
         self.from_previous = builder.projection(f"{_NAME}.cond_proj", width, config.feat_dim)
         self.from_noisy = builder.projection(f"{_NAME}.in_proj", width, config.feat_dim)
         self.to_velocity = builder.projection(f"{_NAME}.out_proj", config.feat_dim, width)
-        # Only here does fp8 pay: the DiT is nearly all of a large batch's arithmetic.
-        self.dit = Transformer(builder, f"{_NAME}.decoder", config.dit, config.lm_config, rope, fp8=True)
+        self.dit = Transformer(builder, f"{_NAME}.decoder", config.dit, config.lm_config, rope)
 
         times, sizes = _schedule(steps, table_dtype(self.dtype), builder.weights.device)
         mean_mode = config.dit_config.dit_mean_mode if config.is_v2 else config.dit_mean_mode

@@ -1,6 +1,5 @@
 """Linear layers: reading, joining and quantising their weights, and applying adapters."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -19,7 +18,9 @@ class AdapterSite:
 
     down: Tensor  # [adapters, rank, in]
     up: Tensor  # [adapters, out, rank]
-    gain: float  # that the layer's own weights were multiplied by
+    # What the layer's own weights were multiplied by: all of them, and each input's column.
+    gain: float
+    column_gains: Tensor | float
 
 
 @dataclass(frozen=True)
@@ -75,21 +76,18 @@ class Builder:
 
     def projection(self, name: str, outputs: int, inputs: int) -> Linear:
         """A layer with a bias. These are small and sensitive, and never quantised."""
-        lora = self._low_rank({name: outputs}, inputs, {})
+        lora = self._low_rank({name: outputs}, inputs, {}, 1.0)
         weight, bias = self.tensor(f"{name}.weight", outputs, inputs), self.tensor(f"{name}.bias", outputs)
         return Linear(self.ops, weight, bias, lora)
 
-    def joined(self, parts: dict[str, Tensor], gains: dict[str, float], fp8: bool) -> Linear:
+    def joined(self, parts: dict[str, Tensor], gains: dict[str, float], column_gains: Tensor | float = 1.0) -> Linear:
         """One layer whose output is that of all `parts`, some of them multiplied by a gain."""
-        matrix = torch.cat([part * gains[name] if name in gains else part for name, part in parts.items()])
-        quantize: Callable[[Tensor, torch.dtype], Quantized] | None = None
-        if self.quantization == "int8":
-            quantize = Quantized.int8
-        elif self.quantization == "fp8" and fp8:
-            quantize = Quantized.fp8
-        weight = self._cast(next(iter(parts)), matrix)
-        lora = self._low_rank({name: len(part) for name, part in parts.items()}, matrix.size(1), gains)
-        return Linear(self.ops, quantize(matrix, self.dtype) if quantize else weight, None, lora)
+        matrix = torch.cat([part.mul_(gains.get(name, 1.0)) for name, part in parts.items()]).mul_(column_gains)
+        weight: Matrix = self._cast(next(iter(parts)), matrix)
+        if self.quantization:
+            weight = (Quantized.int8 if self.quantization == "int8" else Quantized.fp8)(matrix, self.dtype)
+        lora = self._low_rank({name: len(part) for name, part in parts.items()}, matrix.size(1), gains, column_gains)
+        return Linear(self.ops, weight, None, lora)
 
     def _cast(self, name: str, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self.dtype)
@@ -97,7 +95,9 @@ class Builder:
             raise CheckpointError(f'{name} has values too large for float16. Use dtype="bfloat16" or "float32".')
         return tensor
 
-    def _low_rank(self, sizes: dict[str, int], inputs: int, gains: dict[str, float]) -> LowRank | None:
+    def _low_rank(
+        self, sizes: dict[str, int], inputs: int, gains: dict[str, float], column_gains: Tensor | float
+    ) -> LowRank | None:
         if self.lora is None or not any(self.lora.targets(name) for name in sizes):
             return None
         rank = max(16, 1 << (self.lora.max_lora_rank - 1).bit_length())  # what a tensor core's tile takes
@@ -105,10 +105,10 @@ class Builder:
             torch.zeros(self.lora.max_loras, *shape, dtype=self.dtype, device=self.weights.device)
             for shape in ((len(sizes) * rank, inputs), (sum(sizes.values()), rank))
         )
-        first = 0
+        first, column_gains = 0, column_gains.cpu() if isinstance(column_gains, Tensor) else column_gains
         for index, (name, size) in enumerate(sizes.items()):
             if self.lora.targets(name):
                 views = down[:, index * rank : (index + 1) * rank], up[:, first : first + size]
-                self.adapter_sites[name] = AdapterSite(*views, gains.get(name, 1.0))
+                self.adapter_sites[name] = AdapterSite(*views, gains.get(name, 1.0), column_gains)
             first += size
         return LowRank(down, up, tuple(sizes.values()))

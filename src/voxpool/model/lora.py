@@ -42,7 +42,8 @@ class Adapter:
         if rank > max_rank:
             raise CheckpointError(f"its rank is {rank}, but max_lora_rank is {max_rank}")
         scale = site.gain * (1.0 if alpha is None else alpha / rank)
-        down, up = down.to(site.down.dtype).contiguous(), (up.float() * scale).to(site.up.dtype).contiguous()
+        down = (down.float() * site.column_gains).to(site.down.dtype).contiguous()
+        up = (up.float() * scale).to(site.up.dtype).contiguous()
         if not (down.isfinite().all() and up.isfinite().all()):
             raise CheckpointError(f"{layer} has values that are not finite in {down.dtype}")
         return down, up

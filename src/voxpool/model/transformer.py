@@ -20,13 +20,13 @@ def table_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def rope_table(config: LMConfig, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Each position's cosines, then its sines: float32 `[length, head size]`."""
+    """Each position's cosines, then its sines: `[length, head size]`."""
     factors = torch.tensor(config.rope_factors)
     frequencies = 1 / config.rope_theta ** (torch.arange(len(factors)) / len(factors))
     angles = torch.outer(torch.arange(length).float(), 1 / factors) * frequencies
     original = config.rope_scaling.original_max_position_embeddings
     magnitude = math.sqrt(1 + math.log(config.max_position_embeddings / original) / math.log(original))
-    return (torch.cat([angles.cos(), angles.sin()], 1) * magnitude).to(table_dtype(dtype)).float().to(device)
+    return (torch.cat([angles.cos(), angles.sin()], 1) * magnitude).to(device, table_dtype(dtype))
 
 
 def _output_bounds(matrix: Tensor, norm: Tensor) -> Tensor:
@@ -40,8 +40,17 @@ def _float16_gain(bounds: Tensor) -> float:
     return 2.0 ** -max(0, math.frexp(float(bounds.max()) / _FLOAT16_CEILING)[1])
 
 
+def _balance(norm: Tensor) -> Tensor:
+    """Powers of two that move half of each outlying gain, as an exponent, from a norm into the weights after it.
+
+    Those weights would otherwise be too small to survive quantisation, although they meet the largest activations.
+    """
+    ratios = norm.float().abs() / norm.float().abs().median().clamp_min(1e-6)
+    return torch.exp2(torch.round(torch.log2(ratios.clamp(1, 4096)) / 2))
+
+
 class Layer:
-    def __init__(self, builder: Builder, name: str, shape: StackShape, branch_scale: float, fp8: bool) -> None:
+    def __init__(self, builder: Builder, name: str, shape: StackShape, branch_scale: float) -> None:
         def take(inputs: int, **outputs: int) -> dict[str, Tensor]:
             layers = {
                 f"{name}.{'self_attn' if len(short) == 1 else 'mlp'}.{short}_proj": size
@@ -65,19 +74,22 @@ class Layer:
             up_gain = _float16_gain(gate_bounds * _output_bounds(gate_up[up_name], self.mlp_norm))
         self.attention_scale, self.mlp_scale = branch_scale / v_gain, branch_scale / up_gain
 
-        self.qkv = builder.joined(qkv, {v_name: v_gain}, fp8)
-        self.out = builder.joined(take(q_size, o=shape.width), {}, fp8)
-        self.gate_up = builder.joined(gate_up, {up_name: up_gain}, fp8)
-        self.down = builder.joined(take(shape.ffn, down=shape.width), {}, fp8)
+        qkv_balance, mlp_balance = (
+            _balance(norm) if builder.quantization else 1.0 for norm in (self.attention_norm, self.mlp_norm)
+        )
+        self.attention_norm /= qkv_balance
+        self.mlp_norm /= mlp_balance
+        self.qkv = builder.joined(qkv, {v_name: v_gain}, qkv_balance)
+        self.out = builder.joined(take(q_size, o=shape.width), {})
+        self.gate_up = builder.joined(gate_up, {up_name: up_gain}, mlp_balance)
+        self.down = builder.joined(take(shape.ffn, down=shape.width), {})
 
 
 class Transformer:
-    def __init__(
-        self, builder: Builder, name: str, shape: StackShape, config: LMConfig, rope: Tensor | None, fp8: bool = False
-    ) -> None:
+    def __init__(self, builder: Builder, name: str, shape: StackShape, config: LMConfig, rope: Tensor | None) -> None:
         self.ops, self.shape, self.rope, self.eps = builder.ops, shape, rope, config.rms_norm_eps
         scale = config.scale_depth / math.sqrt(shape.layers) if config.use_mup else 1.0
-        self.layers = [Layer(builder, f"{name}.layers.{index}", shape, scale, fp8) for index in range(shape.layers)]
+        self.layers = [Layer(builder, f"{name}.layers.{index}", shape, scale) for index in range(shape.layers)]
         self.norm = builder.tensor(f"{name}.norm.weight", shape.width)
 
     def causal(self, x: Tensor, caches: Tensor, batch: TokenBatch, adapters: Tensor | None) -> Tensor:

@@ -10,14 +10,12 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from voxpool.ops.kernels import attention, lora, matmul, rowwise, vae
 from voxpool.ops.operands import FP8, LowRank, Matrix, Quantized, ResidualUnit, Tails, TokenBatch, is_fp8
 from voxpool.ops.reference import Ops, residual_dtype
-from voxpool.ops.tiles import Tile, choose_tile
-
-_PREFETCH_BYTES = 16 << 20  # of a weight: more would push the running kernel's own out of the L2 cache
-_WIDEST_FUSED_UNIT = 128
+from voxpool.ops.tiles import Product, Tile, choose_int8_tile, choose_tile
 
 
 def _blocks(size: int, block: int) -> int:
@@ -47,8 +45,10 @@ class TritonOps(Ops):
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         card = torch.cuda.get_device_properties(device) if self._on_gpu else None
-        self.processors: int = card.multi_processor_count if card else 8
-        self.overlap: bool = card is not None and card.major >= 9
+        self._processors: int = card.multi_processor_count if card else 8
+        self._shared_bytes: int = card.shared_memory_per_block_optin if card else 1 << 16
+        self._is_hopper = card is not None and card.major == 9
+        self._overlap = card is not None and card.major >= 9
         self._compiling: set[Any] | None = None
 
     def compile(self, dry_run: Callable[[], None]) -> None:
@@ -70,51 +70,79 @@ class TritonOps(Ops):
             list(executor.map(build_launcher, kernels))
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        options |= {"OVERLAP": self.overlap, "launch_pdl": self.overlap}
+        options |= {"OVERLAP": self._overlap, "launch_pdl": self._overlap}
         if self._compiling is None:
             kernel[grid](*args, **options)
         else:
             self._compiling.add(kernel.warmup(*args, grid=grid, **options))
 
-    def _tile(self, x: Matrix, weight: Matrix, kind: str) -> Tile | None:
-        (columns, depth), size = weight.shape, _unpack(weight)[0].itemsize
-        return None if columns % 32 else choose_tile(x.shape[0], columns, depth, kind, size, self.processors)
+    def _tile(self, x: Matrix, weight: Matrix, can_split: bool = False) -> Tile | None:
+        product, values = Product(x.shape[0], weight.shape[0], weight.shape[1], can_split), _unpack(weight)[0]
+        if product.columns % 32:
+            return None
+        if values.dtype == torch.int8:
+            return choose_int8_tile(product, self._processors)
+        return choose_tile(product, values.itemsize, self._processors, self._shared_bytes)
 
     def linear(self, x: Matrix, weight: Matrix) -> Tensor:
-        tile = self._tile(x, weight, "linear")
-        return self.matmul(x, weight, tile, weight.dtype)[0] if tile else super().linear(x, weight)
+        tile = self._tile(x, weight)
+        return self._matmul(x, weight, tile, weight.dtype)[0] if tile else super().linear(x, weight)
 
     def branch(self, x: Matrix, weight: Matrix) -> Tensor:
-        if (tile := self._tile(x, weight, "branch")) is None:
+        if (tile := self._tile(x, weight, can_split=True)) is None:
             return super().branch(x, weight)
-        return self.matmul(x, weight, tile, residual_dtype(weight.dtype) if tile.splits == 1 else torch.float32)
+        return self._matmul(x, weight, tile, residual_dtype(weight.dtype) if tile.splits == 1 else torch.float32)
 
     def gated(self, x: Matrix, weight: Matrix, to_fp8: bool = False) -> Matrix:
-        if (tile := self._tile(x, weight, "gated")) is None:
+        if tile := self._tile(x, weight):
+            out = self._matmul(x, weight, tile, weight.dtype, gated=True)[0]
+        elif self._fills_persistent_waves(x.shape[0], *weight.shape):
+            out = self._gated_persistent(x, weight)
+        else:
             return self.swiglu(super().linear(x, weight), to_fp8)
-        out = self.matmul(x, weight, tile, weight.dtype, gated=True)[0]
         return self.to_fp8(out) if to_fp8 else out
 
-    def matmul(self, x: Matrix, weight: Matrix, tile: Tile, dtype: torch.dtype, gated: bool = False) -> Tensor:
-        if is_fp8(weight) and isinstance(x, Tensor):
-            x = self.to_fp8(x)
-        (inputs, input_scales), (weights, weight_scales) = _unpack(x), _unpack(weight)
-        (rows, depth), columns = inputs.shape, len(weights)
-        out = inputs.new_empty(tile.splits, rows, columns // 2 if gated else columns, dtype=dtype)
-        split_depth = depth // tile.splits
-        prefetch_depth = min(split_depth, _PREFETCH_BYTES // (columns * tile.splits * weights.itemsize)) // 256 * 256
+    def _operands(self, x: Matrix, weight: Matrix) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+        return *_unpack(self.to_fp8(x) if is_fp8(weight) and isinstance(x, Tensor) else x), *_unpack(weight)
+
+    def _matmul(self, x: Matrix, weight: Matrix, tile: Tile, dtype: torch.dtype, gated: bool = False) -> Tensor:
+        operands, rows, (columns, depth) = self._operands(x, weight), x.shape[0], weight.shape
+        out = operands[0].new_empty(tile.splits, rows, columns // 2 if gated else columns, dtype=dtype)
         self._launch(
             matmul.matmul,
             (_blocks(rows, tile.rows), _blocks(columns, tile.columns), tile.splits),
-            *(inputs, input_scales, weights, weight_scales, out, rows, columns, depth, split_depth),
-            0 if depth % 16 else prefetch_depth,
+            *(*operands, out, rows, columns, depth, depth // tile.splits),
             GATED=gated,
-            EVEN=split_depth % tile.depth == 0,
+            EVEN=depth % (tile.splits * tile.depth) == 0,
+            WEIGHTS_LEFT=tile.weights_left,
+            STAGES=tile.stages,
             BLOCK_M=tile.rows,
             BLOCK_N=tile.columns,
             BLOCK_K=tile.depth,
             num_warps=tile.warps,
             num_stages=tile.stages,
+        )
+        return out
+
+    def _fills_persistent_waves(self, rows: int, columns: int, depth: int) -> bool:
+        """Where the last wave of tiles leaves too much idle, cuBLAS and a separate SwiGLU are faster."""
+        if not self._is_hopper or columns % 256 or depth % 128:
+            return False
+        waves = _blocks(_blocks(rows, 128) * columns // 256, self._processors)
+        return rows * columns > 0.72 * waves * self._processors * 128 * 256
+
+    def _gated_persistent(self, x: Matrix, weight: Matrix) -> Tensor:
+        inputs, input_scales, weights, weight_scales = self._operands(x, weight)
+        (rows, depth), width, block, block_depth = inputs.shape, len(weights) // 2, 128, 128 // weights.itemsize
+        out, describe = inputs.new_empty(rows, width, dtype=weight.dtype), TensorDescriptor.from_tensor
+        self._launch(
+            matmul.gated_persistent,
+            (min(self._processors, _blocks(rows, block) * width // block),),
+            *(describe(inputs, [block, block_depth]), input_scales),
+            *(describe(weights.view(2, width, depth), [2, block, block_depth]), weight_scales),
+            *(describe(out, [block, block]), rows, width, depth, block, block_depth),
+            num_warps=8,
+            num_stages=4,
         )
         return out
 
@@ -169,7 +197,7 @@ class TritonOps(Ops):
     def local_attention(self, qkv: Tensor, rope: Tensor, heads: int, queries: range) -> Tensor:
         sequences, length, all_heads, dim = qkv.shape
         kv_heads = (all_heads - heads) // 2
-        group, block = heads // kv_heads, 32
+        group, block = heads // kv_heads, 64
         out = qkv.new_empty(sequences * len(queries), heads * dim)
         self._launch(
             attention.local_attention,
@@ -177,7 +205,6 @@ class TritonOps(Ops):
             *(qkv, rope, out, length, queries.start, len(queries), kv_heads, group, dim),
             BLOCK_Q=block,
             BLOCK_KV=_block(length, 16),
-            num_warps=2,
         )
         return out
 
@@ -206,8 +233,8 @@ class TritonOps(Ops):
 
     def _convolve(self, x: Tensor, tails: Tails, dilation: int, channels: int, **parts: Any) -> None:
         rows, length, width = x.shape
-        steps = min(max(64, 4096 // channels), _block(length, 16))
-        absent = dict.fromkeys(("alpha_in", "alpha_out", "pointwise", "bias", "skip"))
+        steps = 2048 // channels
+        absent = dict.fromkeys(("alpha_in", "alpha_out", "bias", "skip"))
         self._launch(
             vae.convolve,
             (_blocks(length, steps), _blocks(width, channels), rows),
@@ -219,7 +246,6 @@ class TritonOps(Ops):
             FAST=self._on_gpu,
             BLOCK_T=steps,
             BLOCK_C=channels,
-            num_warps=8,
         )
 
     def depthwise(self, x: Tensor, taps: Tensor, bias: Tensor, tails: Tails) -> Tensor:
@@ -228,13 +254,9 @@ class TritonOps(Ops):
         return out
 
     def residual_unit(self, x: Tensor, unit: ResidualUnit, tails: Tails) -> Tensor:
-        width, out = x.size(2), torch.empty_like(x)
+        width, out, skip = x.size(2), torch.empty_like(x), torch.empty_like(x)
         parts = {name: getattr(unit, name) for name in ("alpha_in", "taps", "taps_bias", "alpha_out", "bias")}
-        if width <= _WIDEST_FUSED_UNIT:
-            self._convolve(x, tails, unit.dilation, _block(width, 16), pointwise=unit.pointwise, out=out, **parts)
-            return out
-        skip = torch.empty_like(x)
-        self._convolve(x, tails, unit.dilation, 64, out=out, skip=skip, **parts)
+        self._convolve(x, tails, unit.dilation, min(64, _block(width)), out=out, skip=skip, **parts)
         skip.view(-1, width).addmm_(out.view(-1, width), unit.pointwise.T)
         return skip
 

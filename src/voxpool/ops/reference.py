@@ -32,7 +32,7 @@ def _depthwise(x: Tensor, taps: Tensor, dilation: int) -> Tensor:
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     """`x` is `[..., tokens, heads, dim]`, and `rope` each token's cosines then sines, `[tokens, dim]`."""
-    cos, sin = rope[:, None].chunk(2, -1)
+    cos, sin = rope[:, None].float().chunk(2, -1)
     low, high = x.chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 

@@ -1,4 +1,4 @@
-"""How a matrix product is cut into blocks. `benchmarks/tune_matmul.py` measures the choices."""
+"""How a matrix product is cut into blocks. The choices are an H100's; `benchmarks/tune_matmul.py` measures them."""
 
 from typing import NamedTuple
 
@@ -9,12 +9,54 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    weights_left: bool = False  # the tensor cores want 64 rows on the left, which few tokens cannot fill
     splits: int = 1
 
 
-def choose_tile(rows: int, columns: int, depth: int, kind: str, weight_bytes: int, processors: int) -> Tile | None:
-    """None leaves the product to cuBLAS."""
-    if rows > 64:
-        return Tile(64, 64, 128, 4, 3) if weight_bytes == 1 else None
-    splits = 4 if kind == "branch" and depth % 512 == 0 else 1
-    return Tile(32 if rows <= 32 else 64, 32, 128, 4, 4, splits)
+class Product(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    can_split: bool  # whether its reader sums partial results
+
+    def blocks(self, tile: Tile) -> int:
+        return -(-self.rows // tile.rows) * -(-self.columns // tile.columns) * tile.splits
+
+    def splits(self, depth_of_each: int, most: int) -> list[int]:
+        """Most first."""
+        counts = (8, 4, 2) if self.can_split else ()
+        return [n for n in counts if n <= min(most, self.depth // depth_of_each) and self.depth % (128 * n) == 0] or [1]
+
+
+_TILES = (
+    Tile(16, 64, 128, 4, 6, weights_left=True),
+    Tile(32, 64, 128, 4, 6, weights_left=True),
+    Tile(64, 64, 128, 4, 4),
+    Tile(64, 128, 128, 4, 4),
+    Tile(128, 128, 64, 4, 5),
+)
+_INT8_TILES = (
+    Tile(16, 32, 128, 4, 6, weights_left=True),
+    Tile(32, 32, 128, 4, 4, weights_left=True),
+    Tile(64, 64, 128, 4, 3, weights_left=True),
+    Tile(128, 64, 128, 4, 3, weights_left=True),
+)
+
+
+def choose_tile(product: Product, weight_bytes: int, processors: int, shared_bytes: int) -> Tile | None:
+    """The smallest tile that covers the product in one wave of blocks. None: it is large enough for cuBLAS to win."""
+    for splits in product.splits(1024, 4):
+        for tile in _TILES:
+            tile = tile._replace(splits=splits, depth=128 if weight_bytes == 1 else tile.depth)
+            one_wave = product.blocks(tile) <= processors
+            if one_wave or (tile.weights_left and product.rows <= tile.rows):
+                fitting = shared_bytes // ((tile.rows + tile.columns) * tile.depth * weight_bytes)
+                return tile._replace(stages=max(1, min(tile.stages if one_wave else 3, fitting)))
+    return None
+
+
+def choose_int8_tile(product: Product, processors: int) -> Tile:
+    """Widening the weights is the cost here, so each is widened once if possible, by as many blocks as fit."""
+    tile = next((tile for tile in _INT8_TILES if product.rows <= tile.rows), _INT8_TILES[-1])
+    splits = next((n for n in product.splits(512, 8) if n * product.blocks(tile) <= 2 * processors), 1)
+    return tile._replace(splits=splits)

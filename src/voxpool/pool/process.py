@@ -45,9 +45,10 @@ class WorkerProcess:
             short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
             self._folder = tempfile.mkdtemp(prefix="voxpool-", dir=None if short else "/tmp")
             cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            context = zmq.asyncio.Context()
-            cleanup.callback(context.destroy, linger=0)
-            self._socket = context.socket(zmq.PAIR)
+            # The process's shared context is never terminated: that can block while a dead peer's pipe winds down.
+            self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
+            cleanup.callback(self._socket.close)
+            self._socket.linger = 0
             self._socket.hwm = 0  # credits bound what is in transit
             self._socket.bind(address := f"ipc://{self._folder}/socket")
 

@@ -133,7 +133,7 @@ def _step_capacity(config: EngineConfig, model: ModelConfig, device: torch.devic
     if device.type == "cuda":
         # The DiT's narrowest products then give each multiprocessor exactly one tile of 128 by 256.
         rows = torch.cuda.get_device_properties(device).multi_processor_count * 32 // (2 * model.dit_tokens)
-        tokens = _GPU_STEP_TOKENS
+        tokens = min(_GPU_STEP_TOKENS, max(tokens, 64 * config.max_num_seqs))  # few streams should need little memory
     tokens = min(tokens, config.max_num_batched_tokens)
     adapter_slots = config.lora_config.max_loras if config.lora_config else 0
     return Capacity(config.max_num_seqs, 0, min(rows, tokens, config.max_num_seqs), tokens, adapter_slots)

@@ -15,7 +15,7 @@ def _load_rotated(
     low, high = tl.load(heads + dims, live, 0.0), tl.load(heads + DIM // 2 + dims, live, 0.0)
     if rope is not None:
         angles = rope + positions * DIM + dims
-        cos, sin = tl.load(angles, live, 0.0), tl.load(angles + DIM // 2, live, 0.0)
+        cos, sin = tl.load(angles, live, 0.0).to(tl.float32), tl.load(angles + DIM // 2, live, 0.0).to(tl.float32)
         low, high = (low * cos - high * sin).to(low.dtype), (high * cos + low * sin).to(low.dtype)
     return low, high
 

@@ -3,14 +3,7 @@
 import triton
 import triton.language as tl
 
-from voxpool.ops.kernels.overlap import prefetch, wait_for_inputs
-
-
-@triton.jit
-def _weight_rows(columns: tl.tensor, num_columns: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
-    """A gated product takes the gate's and the other half's rows in turn, so that each pair lands in one thread."""
-    columns = columns % num_columns
-    return columns // 2 + columns % 2 * (num_columns // 2) if GATED else columns
+from voxpool.ops.kernels.overlap import wait_for_inputs
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -24,9 +17,10 @@ def matmul(
     num_columns: tl.tensor,
     depth: tl.tensor,
     split_depth: tl.tensor,
-    prefetch_depth: tl.tensor,
     GATED: tl.constexpr,
     EVEN: tl.constexpr,
+    WEIGHTS_LEFT: tl.constexpr,
+    STAGES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -35,35 +29,35 @@ def matmul(
     """Grid: row blocks, column blocks, splits. `out` is `[splits, rows, columns]`."""
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     first_column, first = tl.program_id(1) * BLOCK_N, tl.program_id(2) * split_depth
-    weight_rows = _weight_rows(first_column + tl.arange(0, BLOCK_N), num_columns, GATED)
-    if OVERLAP:  # noqa: SIM102 (one condition is decided when compiling, the other when running)
-        # The weights depend on no earlier kernel. With few rows, fetching them is the whole cost.
-        if (prefetch_depth > 0) & (tl.program_id(0) == 0):
-            threads: tl.constexpr = tl.extra.cuda.num_threads()
-            lanes = tl.arange(0, max(threads, BLOCK_N))
-            piece = prefetch_depth // max(1, threads // BLOCK_N)
-            starts = _weight_rows(first_column + lanes % BLOCK_N, num_columns, GATED) * depth + lanes // BLOCK_N * piece
-            prefetch(weight + first + starts, piece * (weight.dtype.element_ty.primitive_bitwidth // 8))
+    weight_rows = (first_column + tl.arange(0, BLOCK_N)) % num_columns
+    if GATED:  # the gate's rows and the other half's in turn, so that each pair lands side by side
+        weight_rows = weight_rows // 2 + weight_rows % 2 * (num_columns // 2)
     wait_for_inputs(OVERLAP, LONG=True)
 
-    steps = first + tl.arange(0, BLOCK_K)
-    x_block = x + rows[:, None] * depth + steps[None, :]
-    weight_block = weight + weight_rows[None, :] * depth + steps[:, None]
+    steps = first + tl.arange(0, BLOCK_K)[None, :]
+    x_block, weight_block = x + rows[:, None] * depth + steps, weight + weight_rows[:, None] * depth + steps
     live = rows[:, None] < num_rows
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for offset in range(0, split_depth, BLOCK_K):
+    total = tl.zeros((BLOCK_N, BLOCK_M) if WEIGHTS_LEFT else (BLOCK_M, BLOCK_N), tl.float32)
+    for offset in tl.range(0, split_depth, BLOCK_K, num_stages=STAGES):
         if EVEN:
             a, b = tl.load(x_block, live, 0.0), tl.load(weight_block)
         else:
             inside = steps + offset < depth
-            a, b = tl.load(x_block, live & inside[None, :], 0.0), tl.load(weight_block, inside[:, None], 0.0)
+            a, b = tl.load(x_block, live & inside, 0.0), tl.load(weight_block, inside, 0.0)
         if weight.dtype.element_ty == tl.int8:
             scales = tl.load(weight_scales + (first + offset) // 128 * num_columns + weight_rows)
-            total += tl.dot(a, b.to(a.dtype)) * scales[None, :]
+            if WEIGHTS_LEFT:
+                total += tl.dot(b.to(a.dtype), a.T) * scales[:, None]
+            else:
+                total += tl.dot(a, b.T.to(a.dtype)) * scales[None, :]
+        elif WEIGHTS_LEFT:
+            total = tl.dot(b, a.T, total)
         else:
-            total = tl.dot(a, b, total)
+            total = tl.dot(a, b.T, total)
         x_block += BLOCK_K
         weight_block += BLOCK_K
+    if WEIGHTS_LEFT:
+        total = total.T
     if x_scales is not None:
         total *= tl.load(x_scales + rows[:, None], live) * tl.load(weight_scales + weight_rows)[None, :]
 
@@ -77,3 +71,40 @@ def matmul(
         columns = first_column + tl.arange(0, BLOCK_N)
     at = (tl.program_id(2) * num_rows + rows[:, None]) * width + columns[None, :]
     tl.store(out + at, total, live & (columns[None, :] < width))
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def gated_persistent(
+    x: tl.tensor_descriptor,
+    x_scales: tl.tensor,
+    weight: tl.tensor_descriptor,
+    weight_scales: tl.tensor,
+    out: tl.tensor_descriptor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    BLOCK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """SwiGLU's product for many rows on Hopper. Each multiprocessor takes tiles in turn, through its copy engine.
+
+    `weight` is `[2, width, depth]`.
+    """
+    wait_for_inputs(OVERLAP, LONG=True)
+    tiles_across = width // BLOCK
+    for tile in tl.range(tl.program_id(0), tl.cdiv(num_rows, BLOCK) * tiles_across, tl.num_programs(0), flatten=True):
+        row, column = tile // tiles_across * BLOCK, tile % tiles_across * BLOCK
+        total = tl.zeros((BLOCK, 2 * BLOCK), tl.float32)
+        for step in range(0, depth, BLOCK_K):
+            total = tl.dot(x.load([row, step]), weight.load([0, column, step]).reshape(2 * BLOCK, BLOCK_K).T, total)
+        gate, up = tl.split(total.reshape(BLOCK, 2, BLOCK).permute(0, 2, 1))
+        if x_scales is not None:
+            rows, columns = row + tl.arange(0, BLOCK), column + tl.arange(0, BLOCK)
+            row_scales = tl.load(x_scales + rows, rows < num_rows)[:, None]
+            gate *= row_scales * tl.load(weight_scales + columns)[None, :]
+            up *= row_scales * tl.load(weight_scales + width + columns)[None, :]
+        # SiLU through tanh is one special-function instruction, and nothing hides this epilogue.
+        half = 0.5 * gate
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [half], tl.float32, True, 1)
+        out.store([row, column], ((half + half * tanh) * up).to(out.dtype))

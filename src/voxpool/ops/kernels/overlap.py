@@ -15,16 +15,3 @@ def wait_for_inputs(OVERLAP: tl.constexpr, LONG: tl.constexpr = False) -> None:
         else:
             gdc_launch_dependents()
             gdc_wait()
-
-
-@triton.jit
-def prefetch(addresses: tl.tensor, num_bytes: tl.tensor) -> None:
-    """Start moving `num_bytes`, a multiple of 16, from each address into the L2 cache."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
-        "=r,l,r",
-        [addresses, num_bytes],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )

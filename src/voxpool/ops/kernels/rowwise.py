@@ -7,11 +7,13 @@ from voxpool.ops.kernels.overlap import wait_for_inputs
 
 
 @triton.jit
-def _store_row(out: tl.tensor, scales: tl.tensor, at: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
+def _store_row(
+    out: tl.tensor, scales: tl.tensor, row: tl.tensor, at: tl.tensor, values: tl.tensor, inside: tl.tensor
+) -> None:
     """With `scales`, the row is scaled to fill fp8's range."""
     if scales is not None:
         scale = tl.maximum(tl.max(tl.abs(values)), 1e-30) / 448.0
-        tl.store(scales + tl.program_id(0), scale)
+        tl.store(scales + row, scale)
         values *= 1 / scale
     tl.store(out + at, values, inside)
 
@@ -41,7 +43,7 @@ def add_norm(
         for part in tl.static_range(PARTS):
             x += tl.load(branch + part * num_rows * width + at, inside, 0.0).to(tl.float32) * branch_scale
         tl.store(new_residual + at, x, inside)
-    _store_row(out, out_scales, at, x * tl.rsqrt(tl.sum(x * x) / width + eps) * gains, inside)
+    _store_row(out, out_scales, tl.program_id(0), at, x * tl.rsqrt(tl.sum(x * x) / width + eps) * gains, inside)
 
 
 @triton.jit
@@ -58,11 +60,12 @@ def activate(
     wait_for_inputs(OVERLAP)
     columns = tl.arange(0, BLOCK)
     inside = columns < width
-    row = x + tl.program_id(0) * width * (2 if GATED else 1) + columns
-    values = tl.load(row, inside, 0.0).to(tl.float32)
+    row = tl.num_programs(0) - 1 - tl.program_id(0)  # the rows that were written last are still in the L2 cache
+    source = x + row * width * (2 if GATED else 1) + columns
+    values = tl.load(source, inside, 0.0).to(tl.float32)
     if GATED:
-        values *= tl.sigmoid(values) * tl.load(row + width, inside, 0.0).to(tl.float32)
-    _store_row(out, out_scales, tl.program_id(0) * width + columns, values, inside)
+        values *= tl.sigmoid(values) * tl.load(source + width, inside, 0.0).to(tl.float32)
+    _store_row(out, out_scales, row, row * width + columns, values, inside)
 
 
 @triton.jit

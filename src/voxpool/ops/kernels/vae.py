@@ -36,7 +36,6 @@ def convolve(
     taps: tl.tensor,
     taps_bias: tl.tensor,
     alpha_out: tl.tensor,
-    pointwise: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     skip: tl.tensor,
@@ -54,8 +53,7 @@ def convolve(
 ) -> None:
     """A depthwise convolution of 7 taps, with whichever of the parts around it are not None.
 
-    Where one block has all channels, it finishes the residual unit with `pointwise`. Elsewhere it leaves the input plus
-    `bias` in `skip`, for a matrix product to add to.
+    In a residual unit it leaves the input plus `bias` in `skip`, for the pointwise product to add to.
     """
     wait_for_inputs(OVERLAP, LONG=True)
     stream, history = tl.program_id(2), 6 * dilation
@@ -83,13 +81,7 @@ def convolve(
         if alpha_out is not None:
             alpha, inverse = _load_alpha(alpha_out, channels, inside)
             total = _snake(total, alpha, inverse, FAST)
-            current += tl.load(bias + channels, inside, 0.0)
-            if pointwise is None:
-                tl.store(skip + at, current, live)
-            else:
-                inputs = tl.arange(0, BLOCK_C)[:, None]
-                matrix = tl.load(pointwise + channels * WIDTH + inputs, inside & (inputs < WIDTH), 0.0)
-                total = tl.dot(total.to(matrix.dtype), matrix) + current
+            tl.store(skip + at, current + tl.load(bias + channels, inside, 0.0), live)
         tl.store(out + at, total, live)
 
     new_tail = tails + tl.load(write + stream) * history * WIDTH

@@ -1,0 +1,99 @@
+"""What precision and batch size do to the demo model's speech. Record on the GPU, and score anywhere with Whisper.
+
+    python -m benchmarks.quality record takes.zip bfloat16 float16 int8 fp8 buckets
+    python -m benchmarks.quality score takes.zip
+
+Recording a variant also prints the error of one step against bfloat16, without and with outlier channels.
+"""
+
+import argparse
+import io
+import tempfile
+import zipfile
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import soxr
+
+from tests.support.checkpoints import add_outlier_channels, rewrite_checkpoint
+from tests.support.engine import LocalEngine, Take
+from tests.support.listening import RATE, SENTENCES, word_error_rate
+from voxpool.checkpoint.files import DEMO
+from voxpool.scheduler.scheduler import Scheduler
+
+VARIANTS = {
+    "bfloat16": {"dtype": "bfloat16"},
+    "float16": {"dtype": "float16"},
+    "float32": {"dtype": "float32"},
+    "int8": {"quantization": "int8"},
+    "fp8": {"quantization": "fp8"},
+}
+SCORED_IN_A_BUCKET = 6
+MAX_PATCHES = 100
+
+
+def start(device: str, folder: Path = DEMO, **settings: object) -> LocalEngine:
+    return LocalEngine(folder, device, **{"max_num_seqs": 16, "num_kvcache_blocks": 256} | settings)
+
+
+def save(archive: zipfile.ZipFile, group: str, takes: list[Take], rate: int) -> None:
+    for index, take in enumerate(takes):
+        soundfile.write(clip := io.BytesIO(), soxr.resample(take.audio, rate, RATE).clip(-1, 1), RATE, format="FLAC")
+        archive.writestr(f"{group}/{index}/{take.outcome}.flac", clip.getvalue())
+
+
+def record_variant(archive: zipfile.ZipFile, name: str, device: str) -> None:
+    engine, baseline = start(device, **VARIANTS[name]), start(device, dtype="bfloat16", enforce_eager=True)
+    requests = [engine.request(text, seed, MAX_PATCHES) for seed, text in enumerate(SENTENCES)]
+    save(archive, name, engine.run(requests), engine.config.sample_rate)
+    histories = list(zip(requests[:8], baseline.run(requests[:8]), strict=True))
+    with tempfile.TemporaryDirectory() as scratch:
+        outliers = start(
+            device, rewrite_checkpoint(Path(scratch, "model"), DEMO, add_outlier_channels), **VARIANTS[name]
+        )
+    for title, tested in (("plain", engine), ("outliers", outliers)):
+        errors = [error for request, take in histories for error in tested.step_errors(request, take.patches)]
+        print(f"{name}, {title}: one-step error, median {np.median(errors):.4f}, p95 {np.percentile(errors, 95):.4f}")
+
+
+def record_buckets(archive: zipfile.ZipFile, device: str) -> None:
+    """Further requests keep the batch full for as long as the scored ones run."""
+    engine = start(device, max_num_seqs=512)
+    for (rows,) in engine.runner.stages["decoder"].variants:
+        engine.scheduler = Scheduler(engine.config, replace(engine.loaded.capacity, slots=rows))
+        count = SCORED_IN_A_BUCKET + 3 * rows
+        takes = engine.run([engine.request(SENTENCES[seed % 60], seed, MAX_PATCHES) for seed in range(count)])
+        save(archive, f"{rows} rows", takes[:SCORED_IN_A_BUCKET], engine.config.sample_rate)
+
+
+def score(archive: zipfile.ZipFile) -> None:
+    groups = defaultdict(list)
+    for name in archive.namelist():
+        group, index, outcome = name.removesuffix(".flac").split("/")
+        groups[group].append(
+            (SENTENCES[int(index)], soundfile.read(io.BytesIO(archive.read(name)), dtype="float32")[0], outcome)
+        )
+    for group, takes in groups.items():
+        texts, clips, outcomes = zip(*takes, strict=True)
+        errors = word_error_rate(texts, clips, RATE)
+        print(f"{group}: word errors {errors:.1%}, {outcomes.count('stop')} of {len(takes)} stopped", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("action", choices=["record", "score"])
+    parser.add_argument("archive", type=Path)
+    parser.add_argument("variants", nargs="*", help=f"any of {', '.join(VARIANTS)} and buckets")
+    parser.add_argument("--device", default="cuda:0")
+    args = parser.parse_args()
+    with zipfile.ZipFile(args.archive, "w" if args.action == "record" else "r") as opened:
+        if args.action == "score":
+            score(opened)
+        for variant in args.variants:
+            if variant == "buckets":
+                record_buckets(opened, args.device)
+            else:
+                record_variant(opened, variant, args.device)

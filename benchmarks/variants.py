@@ -1,0 +1,95 @@
+"""What each setting gains or costs, under load.py's load, in one run on one GPU.
+
+    python -m benchmarks.variants MODEL_DIR [NAME ...]
+
+All engines start together, and each is then measured while the others are idle. Its memory is what the card gets back
+when it stops.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+from benchmarks.load import WORDS, measure, prompt_wav
+from tests.support.checkpoints import write_adapter
+from voxpool import AsyncVoxCPM, LoRAConfig
+
+ADAPTERS = 8
+SMALL_CACHE = {"max_num_seqs": 256, "num_kvcache_blocks": 128}
+CLONING = [("prompt", 1), ("prompt", 32), ("reference", 1), ("reference", 32)]
+VARIANTS = {  # settings, and the work and users to measure
+    "default": (SMALL_CACHE, [("text", 1), ("text", 32), ("text", 256), *CLONING]),
+    "lora": (SMALL_CACHE | {"lora_config": LoRAConfig(max_loras=ADAPTERS)}, [("text", 32), ("adapters", 32)]),
+    "int8": ({"quantization": "int8", "max_num_seqs": 4, "memory_gib": 5}, [("text", 1), ("text", 4)]),
+    "fp8": (SMALL_CACHE | {"quantization": "fp8"}, [("text", 1), ("text", 32), ("text", 256)]),
+    "8-gib": ({"max_num_seqs": 32, "memory_gib": 8}, [("text", 32)]),
+    "no-graphs": (SMALL_CACHE | {"enforce_eager": True}, [("text", 1), ("text", 32)]),
+    "no-kernels": (SMALL_CACHE | {"kernels": "torch"}, [("text", 1), ("text", 32)]),
+    "no-caches": (SMALL_CACHE | {"enable_prefix_caching": False}, CLONING),
+}
+
+
+def card_gib(quantity: str) -> float:
+    command = ["nvidia-smi", "--id=0", f"--query-gpu=memory.{quantity}", "--format=csv,noheader,nounits"]
+    return float(subprocess.check_output(command)) / 1024
+
+
+class TakingTurns:
+    """Gives each request the next adapter."""
+
+    def __init__(self, server: AsyncVoxCPM, names: list[str]) -> None:
+        self.server, self.names = server, itertools.cycle(names)
+
+    def generate(self, **arguments: object) -> object:
+        return self.server.generate(**arguments, lora_name=next(self.names))
+
+
+async def prepare(server: AsyncVoxCPM, model: Path, work: str) -> tuple[object, dict]:
+    extra: dict = {"split": False}
+    if work == "adapters":
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in map(str, range(ADAPTERS)):
+                await server.register_lora(name, write_adapter(Path(scratch, name), model, 32, seed=int(name)))
+        return TakingTurns(server, list(map(str, range(ADAPTERS)))), extra
+    if work != "text":
+        clip = prompt_wav((await server.get_model_info())["encoder_sample_rate"])
+        latents = await server.encode_latents(clip, "wav", role=work)
+        prompt = {"prompt_latents": latents, "prompt_text": " ".join(WORDS + WORDS[:7]) + ". "}
+        extra |= prompt if work == "prompt" else {"ref_audio_latents": latents}
+    return server, extra
+
+
+def start(model: Path, memory_gib: float | None = None, **settings: object) -> AsyncVoxCPM:
+    share = {"gpu_memory_utilization": memory_gib / card_gib("total")} if memory_gib else {}
+    return AsyncVoxCPM(model, **settings, **share)
+
+
+async def main(model: Path, names: list[str], window: float) -> None:
+    servers = {name: start(model, **VARIANTS[name][0]) for name in names}
+    await asyncio.gather(*(server.wait_for_ready() for server in servers.values()), return_exceptions=True)
+    for name, server in servers.items():
+        try:
+            rate = (await server.get_model_info())["sample_rate"]
+            for work, users in VARIANTS[name][1]:
+                target, extra = await prepare(server, model, work)
+                scale = 2 if users > 64 else 1
+                result = await measure(target, rate, users, extra, 0.75 * scale, window * scale, 0)
+                print(json.dumps({"variant": name, "work": work, **result}), flush=True)
+        except (ValueError, RuntimeError) as error:  # such as fp8 on a card without it
+            print(json.dumps({"variant": name, "error": str(error)}))
+        used = card_gib("used")
+        await server.stop()
+        print(json.dumps({"variant": name, "memory_gib": round(used - card_gib("used"), 2)}), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(VARIANTS)} (default: all)")
+    parser.add_argument("--window", type=float, default=3.0, help="seconds measured (doubled above 64 users)")
+    args = parser.parse_args()
+    asyncio.run(main(args.model, args.names or list(VARIANTS), args.window))

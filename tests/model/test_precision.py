@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.support.checkpoints import add_outlier_channels, overflow_float16, rewrite_checkpoint
+from tests.support.engine import LocalEngine, relative_error
+from voxpool import CheckpointError
+from voxpool.checkpoint.files import DEMO
+from voxpool.model.noise import patch_noise
+from voxpool.ops.operands import Quantized
+from voxpool.ops.reference import Ops
+
+TEXT = "We left early today."
+SMALL = {"max_num_seqs": 8, "num_kvcache_blocks": 16, "max_num_batched_tokens": 64}
+
+
+@pytest.fixture(scope="module")
+def overflowing(tmp_path_factory):
+    return rewrite_checkpoint(tmp_path_factory.mktemp("overflow") / "model", DEMO, overflow_float16)
+
+
+def test_the_rescaled_checkpoint_is_the_same_function_but_beyond_float16(overflowing, monkeypatch):
+    peaks = {"branch": 0.0, "gated": 0.0}
+
+    def watch(name):
+        def watched(*args, original=getattr(Ops, name)):  # noqa: B008
+            out = original(*args)
+            peaks[name] = max(peaks[name], float(out.abs().max()))
+            return out
+
+        monkeypatch.setattr(Ops, name, watched)
+
+    plain = LocalEngine(DEMO)
+    request = plain.request(TEXT, 1, 3)
+    patches = plain.run([request])[0].patches
+    watch("branch"), watch("gated")
+    assert max(LocalEngine(overflowing).step_errors(request, patches)) < 1e-3
+    assert min(peaks.values()) > 65504
+
+
+@pytest.mark.parametrize(
+    ("device", "kernels"),
+    [("cpu", "torch"), *(pytest.param("cuda:0", kernels, marks=pytest.mark.gpu) for kernels in ("torch", "triton"))],
+)
+def test_float16_gives_the_same_audio_where_activations_would_overflow(overflowing, device, kernels):
+    plain, rescaled = (
+        LocalEngine(folder, device, dtype="float16", kernels=kernels, **SMALL) for folder in (DEMO, overflowing)
+    )
+    request = plain.request(TEXT, 1, 5)
+    (expected,), (take,) = plain.run([request]), rescaled.run([request])
+    assert np.median(rescaled.step_errors(request, expected.patches)) < 1e-2
+    assert take.outcome == "length" and take.audio.std() == pytest.approx(expected.audio.std(), rel=0.1)
+
+
+def test_weights_beyond_float16_are_refused_with_the_way_out(tmp_path):
+    model = rewrite_checkpoint(tmp_path / "model", DEMO, lambda weights: weights["stop_proj.weight"].mul_(1e8))
+    with pytest.raises(CheckpointError, match=r"stop_proj.weight.*float32"):
+        LocalEngine(model, dtype="float16")
+
+
+def test_int8_stays_close_also_with_outlier_channels(tmp_path):
+    plain = LocalEngine(DEMO)
+    request = plain.request(TEXT, 1, 6)
+    patches = plain.run([request])[0].patches
+    for folder in (DEMO, rewrite_checkpoint(tmp_path / "model", DEMO, add_outlier_channels)):
+        assert 1e-4 < np.median(LocalEngine(folder, quantization="int8").step_errors(request, patches)) < 3e-2
+
+
+def test_int8_scales_each_group_of_128_and_a_short_last_one():
+    torch.manual_seed(0)
+    matrix = torch.randn(6, 300) * torch.tensor([1.0, 1000.0, 0.001]).repeat_interleave(128)[:300]
+    quantized = Quantized.int8(matrix, torch.float32)
+    assert quantized.values.dtype == torch.int8 and quantized.scales.shape == (3, 6)
+    for actual, expected in zip(quantized.dense().split(128, 1), matrix.split(128, 1), strict=True):
+        assert relative_error(actual, expected) < 1e-2
+
+
+def test_noise_is_standard_normal_and_depends_only_on_its_key_and_index():
+    keys, indices = torch.arange(-200, 200) // 2, torch.arange(400) % 2
+    noise = patch_noise(keys, indices, 256)
+    assert abs(noise.mean()) < 0.01 and abs(noise.std() - 1) < 0.01 and abs(noise.pow(4).mean() - 3) < 0.1
+    assert (torch.corrcoef(noise) - torch.eye(400)).abs().max() < 0.35  # 5.6 standard deviations
+    assert torch.equal(patch_noise(keys[7:8], indices[7:8], 256)[0], noise[7])
