@@ -79,7 +79,8 @@ def report(title: str, takes: list[Take], speaker: str | None = None) -> None:
     voice = f"{speaker} {matches[speaker]} ({np.median(pitches):.0f} Hz)" if speaker else f"woman {women}"
     print(
         f"{title}: {len(takes)} takes, WER {jiwer.wer(wanted, heard):.1%} of {len(' '.join(wanted).split())} words, "
-        f"exact {sum(a == b for a, b in zip(wanted, heard, strict=False))}, stopped {sum(t.stopped for t in takes)}, {voice}, "
+        f"exact {sum(a == b for a, b in zip(wanted, heard, strict=False))}, "
+        f"stopped {sum(t.stopped for t in takes)}, {voice}, "
         f"{np.mean([len(t.text) for t in takes]):.0f} characters, "
         f"{np.mean([len(t.audio) for t in takes]) / INPUT_RATE:.1f} s",
         flush=True,
