@@ -34,15 +34,13 @@ async def speak(engine, text, **options):
 
 
 async def first_audio(engine, text):
-    times = []
-    for _ in range(9):
-        began = time.perf_counter()
-        stream = engine.generate(text, seed=1)
-        await anext(stream)
-        times.append(time.perf_counter() - began)
-        await stream.aclose()
-        await asyncio.sleep(0.2)  # for the worker to fall idle
-    return statistics.median(times)
+    began = time.perf_counter()
+    stream = engine.generate(text, seed=1)
+    await anext(stream)
+    seconds = time.perf_counter() - began
+    await stream.aclose()
+    await asyncio.sleep(0.2)  # for the worker to fall idle
+    return seconds
 
 
 async def batching(engine, paragraphs):
@@ -59,8 +57,11 @@ async def batching(engine, paragraphs):
 async def scaling(engine, paragraphs):
     await speak(engine, "A few words to warm up.")
     sentence = STORY[0].partition(". ")[0] + "."
-    for name, text in (("one sentence", sentence), ("a book of 1,000 paragraphs", story(1000))):
-        print(f"First audio, {name}: {1000 * await first_audio(engine, text):.1f} ms", flush=True)
+    book = story(1000)
+    # In turns, so that other load on the machine falls on both alike.
+    turns = [(await first_audio(engine, sentence), await first_audio(engine, book)) for _ in range(11)]
+    short, long = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
+    print(f"First audio: {short:.1f} ms for one sentence, {long:.1f} ms for 1,000 paragraphs", flush=True)
     for count in (paragraphs, 10 * paragraphs):
         tracemalloc.start()  # sees this process, where audio waits. A worker's caches have a fixed size
         seconds, speech, segments = await speak(engine, story(count))

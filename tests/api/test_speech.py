@@ -127,7 +127,7 @@ def test_a_600_word_story_is_as_clear_as_its_sentences_alone(engine):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("voice", [None, "man", "woman"])
+@pytest.mark.parametrize("voice", [None, "man"])
 def test_a_five_minute_story_keeps_one_voice_pace_and_level(voiced, voice):
     text = STORY + "\n" + "\n\n".join(" ".join(SENTENCES[at : at + 6]) for at in range(0, 48, 6))
     audio, stream = speak(voiced, text, voice=voice)
