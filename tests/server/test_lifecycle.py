@@ -51,7 +51,7 @@ async def test_a_server_loads_behind_its_probes_and_drains_on_sigterm(tmp_path):
 
 
 async def test_a_failure_after_audio_has_begun_aborts_the_connection(tmp_path):
-    text = " ".join(SENTENCES)
+    text = " ".join(SENTENCES[:30])
     begun = asyncio.Semaphore(0)
 
     async def listen(http, path, body):

@@ -103,7 +103,7 @@ async function speak() {
   const mine = (request = new AbortController());
   player.reset(model.rate);
   for (const id of ["first-audio", "length", "rate"]) $(id).textContent = "–";
-  $("state").textContent = "Waiting for the first audio…";
+  $("state").textContent = "Waiting… A voice's first use takes longer.";
   render();
   try {
     const seed = await receiveSpeech(mine.signal);

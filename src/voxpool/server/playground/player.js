@@ -1,6 +1,6 @@
 // Plays 16-bit PCM as it arrives, through Web Audio, and draws it.
 
-const LEAD_SECONDS = 0.1; // of buffer before playback starts or resumes
+const MIN_LEAD_SECONDS = 0.1, MAX_LEAD_SECONDS = 3.2; // of buffer before playback starts or resumes
 const PEAKS_PER_SECOND = 100;
 
 export class Player {
@@ -8,6 +8,7 @@ export class Player {
   #context = null;
   #sources = new Map(); // each piece that is playing or due, with its start on the clock and in the speech
   #nextStart = 0;
+  #lead = MIN_LEAD_SECONDS;
   #oddByte = [];
   #pieces = [];
   #peaks = [];
@@ -70,6 +71,7 @@ export class Player {
     }
     this.#sources.clear();
     this.#nextStart = 0;
+    this.#lead = MIN_LEAD_SECONDS;
     this.#redraw();
   }
 
@@ -91,7 +93,8 @@ export class Player {
       if (!this.playing) this.onidle();
     };
     if (this.#nextStart <= this.#context.currentTime) {
-      this.#nextStart = Math.ceil((this.#context.currentTime + LEAD_SECONDS) * this.#rate) / this.#rate;
+      this.#nextStart = Math.ceil((this.#context.currentTime + this.#lead) * this.#rate) / this.#rate;
+      this.#lead = Math.min(2 * this.#lead, MAX_LEAD_SECONDS); // a slow server gives a few pauses, not a stutter
     }
     source.start(this.#nextStart);
     this.#sources.set(source, { start: this.#nextStart, offset });

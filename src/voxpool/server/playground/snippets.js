@@ -4,7 +4,7 @@ const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 export function curl({ baseUrl, fields, clipName, needsKey }) {
   const json = JSON.stringify(fields, null, 2);
-  const lines = [`curl ${shellQuoted(`${baseUrl}/audio/speech`)} --fail -o speech.mp3`];
+  const lines = [`curl ${shellQuoted(`${baseUrl}/audio/speech`)}`, "--fail -o speech.mp3"];
   if (needsKey) lines.push('-H "Authorization: Bearer $VOXPOOL_API_KEY"');
   lines.push("-H 'Content-Type: application/json'", `-d ${clipName ? "@-" : shellQuoted(json)}`);
   const command = lines.join(" \\\n  ");

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any
+from unicodedata import normalize
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
@@ -147,7 +148,7 @@ class _Session:
         """Check all that can be checked before any text. A refused config leaves the last one in force."""
         self._service.check_text_length(config.ref_text, config.instructions)
         arguments = await engine_arguments(self._service, config)
-        if "voice" in arguments and arguments["voice"] not in await self._service.voice_names():
+        if "voice" in arguments and normalize("NFC", arguments["voice"]) not in await self._service.voice_names():
             raise UnknownVoiceError("There is no such voice. GET /v1/audio/voices lists them.")
         output_rate(config.response_format, self._service.model_info["sample_rate"], requested_rate(config))
         self._config, self._arguments = config, arguments
