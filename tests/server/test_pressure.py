@@ -96,10 +96,27 @@ def test_a_client_that_never_finishes_its_body_is_dropped(small_server):
     assert answer.startswith(b"HTTP/1.1 408") and b"client_timeout" in answer
 
 
-@pytest.mark.parametrize("until_paused", [False, pytest.param(True, marks=pytest.mark.slow)])
-async def test_slow_readers_hold_up_neither_fast_ones_nor_the_health_check(server, until_paused):
+def test_a_reader_that_stops_pauses_its_own_speech(server):
+    workers = [psutil.Process(worker["pid"]) for worker in server.workers()]
+
+    def workers_rest():
+        before = sum(worker.cpu_times().user for worker in workers)
+        time.sleep(0.5)
+        return sum(worker.cpu_times().user for worker in workers) - before < 0.03
+
+    spoken = server.metric(SPOKEN)
+    half_a_minute = {"target_text": " ".join(SENTENCES[:8]), "split": False, "seed": 0}
+    with post_raw(server, {**half_a_minute, "response_format": "pcm", "sample_rate": 96000}) as reader:
+        reader.recv(1)
+        wait_until(workers_rest)
+        assert not server.is_idle()
+        assert server.metric(SPOKEN) - spoken < 5  # what the server's and the kernel's buffers hold
+    wait_until(server.is_idle, 5)
+
+
+async def test_slow_readers_hold_up_neither_fast_ones_nor_the_health_check(server):
     process = psutil.Process(server.process.pid)
-    memory, spoken = process.memory_info().rss, server.metric(SPOKEN)
+    memory = process.memory_info().rss
     health_seconds = []
 
     async def trickle(http, readers):
@@ -118,11 +135,6 @@ async def test_slow_readers_hold_up_neither_fast_ones_nor_the_health_check(serve
         async with server.async_http() as http:
             trickling = asyncio.create_task(trickle(http, slow))
             fast = await asyncio.gather(*(http.post("/generate", json={"target_text": "Good day."}) for _ in range(32)))
-            while until_paused:  # back-pressure stops the slow readers' speech, far short of their 500 s each
-                before = server.metric(SPOKEN)
-                await asyncio.sleep(5)
-                until_paused = server.metric(SPOKEN) - before > 32
-                assert server.metric(SPOKEN) - spoken < 32 * 60
             assert not trickling.done()
             trickling.cancel()
         growth = process.memory_info().rss - memory
