@@ -85,7 +85,7 @@ def test_the_reported_seed_repeats_the_speech(server):
 
 
 @pytest.mark.parametrize(("prefix", "role"), [("prompt", "prompt"), ("ref_audio", "reference")])
-@pytest.mark.parametrize("who", ["woman", "man"])
+@pytest.mark.parametrize("who", ["man", pytest.param("woman", marks=pytest.mark.slow)])
 def test_a_clip_and_its_latents_give_the_clips_voice(server, who, prefix, role):
     latents = server.http.post("/encode_latents", json={"wav_base64": clip_base64(who), "role": role}).json()
     encoded = latents.pop("prompt_latents_base64")

@@ -63,7 +63,7 @@ def test_speed_scales_the_length_of_a_whole_file(client, pcm):
     assert soundfile.info(io.BytesIO(speech.content)).duration == pytest.approx(len(pcm) / 48000 / 2, rel=0.1)
 
 
-@pytest.mark.parametrize("who", ["woman", "man"])
+@pytest.mark.parametrize("who", ["man", pytest.param("woman", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("with_transcript", [False, True])
 def test_a_clip_takes_the_place_of_the_voice(client, who, with_transcript):
     extra = {"seed": 1, "ref_audio": f"data:audio/wav;base64,{clip_base64(who)}"}

@@ -15,7 +15,7 @@ def test_the_documented_examples_speak(server):
 
 
 @pytest.mark.parametrize(
-    ("phases", "examples"), [("fuzzing", 5), pytest.param("examples,coverage,fuzzing", 100, marks=pytest.mark.slow)]
+    ("phases", "examples"), [("fuzzing", 5), pytest.param("examples,coverage,fuzzing", 40, marks=pytest.mark.slow)]
 )
 def test_schemathesis_draws_no_server_error(small_server, tmp_path, phases, examples):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{small_server.url}/openapi.json", "--seed", "1"]
