@@ -30,6 +30,7 @@ STACKS = {  # the rows to try, and each product's kind, columns and depth
     ),
 }
 TILES = [
+    *(Tile(16, 32, 128, w, s, True) for w in (2, 4) for s in (3, 5)),
     *(Tile(m, n, k, 4, s, True) for m in (16, 32, 64) for n in (32, 64) for k, s in ((128, 3), (128, 6), (256, 3))),
     *(Tile(m, 128, 128, w, 4, True) for m in (16, 32, 64) for w in (4, 8)),
     *(Tile(m, 64, 64, 4, 8, True) for m in (16, 32)),
@@ -55,7 +56,7 @@ def candidates(rows: int, kind: str, columns: int, depth: int, weights: str) -> 
             min(rows / 6, 128) <= tile.rows < max(17 if tile.weights_left else 65, 2 * rows)
             and depth % (splits * tile.depth) == 0
         )
-        suits = {"bf16": True, "int8": tile.depth == 128, "fp8": tile.depth >= 128}[weights]
+        suits = {"bf16": True, "int8": tile.depth == 128 and tile.weights_left, "fp8": tile.depth >= 128}[weights]
         if fits and suits and blocks >= 32 and (splits == 1 or blocks <= 400):
             yield tile._replace(splits=splits)
 

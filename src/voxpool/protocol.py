@@ -65,8 +65,8 @@ class Failure(msgspec.Struct, array_like=True):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        known = isinstance(error, errors.VoxpoolError)
-        return cls(type(error).__name__, str(error) if known else f"{type(error).__name__}: {error}")
+        message = str(error) if isinstance(error, errors.VoxpoolError) else f"{type(error).__name__}: {error}"
+        return cls(type(error).__name__, message.encode(errors="backslashreplace").decode())  # a path may not be UTF-8
 
     def error(self) -> Exception:
         known = (errors.CheckpointError, errors.ConfigError, errors.InvalidRequestError)

@@ -44,17 +44,17 @@ class TritonOps(Ops):
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        card = torch.cuda.get_device_properties(device) if self._on_gpu else None
+        card: Any = torch.cuda.get_device_properties(device) if self._on_gpu else None
         self._processors: int = card.multi_processor_count if card else 8
         self._shared_bytes: int = card.shared_memory_per_block_optin if card else 1 << 16
         self._is_hopper = card is not None and card.major == 9
         self._overlap = card is not None and card.major >= 9
-        self._compiling: set[Any] | None = None
+        self._compiling: dict[object, Any] | None = None
 
     def compile(self, dry_run: Callable[[], None]) -> None:
         """Launch nothing during `dry_run`, and compile on all cores: one at a time would dominate a cold start."""
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as executor:
-            kernels: set[Any] = set()
+            kernels: dict[object, Any] = {}
             self._compiling = kernels
             try:
                 with triton.AsyncCompileMode(executor):
@@ -67,14 +67,17 @@ class TritonOps(Ops):
                 torch.cuda.set_device(device)
                 return (kernel.result() if hasattr(kernel, "result") else kernel).run
 
-            list(executor.map(build_launcher, kernels))
+            list(executor.map(build_launcher, set(kernels.values())))
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         options |= {"OVERLAP": self._overlap, "launch_pdl": self._overlap}
         if self._compiling is None:
             kernel[grid](*args, **options)
-        else:
-            self._compiling.add(kernel.warmup(*args, grid=grid, **options))
+            return
+        # Most launches repeat an earlier layer's, which is far quicker to see here than for Triton.
+        key = id(kernel), *(a if isinstance(a, int) else getattr(a, "dtype", None) for a in (*args, *options.values()))
+        if key not in self._compiling:
+            self._compiling[key] = kernel.warmup(*args, grid=grid, **options)
 
     def _tile(self, x: Matrix, weight: Matrix, can_split: bool = False) -> Tile | None:
         product, values = Product(x.shape[0], weight.shape[0], weight.shape[1], can_split), _unpack(weight)[0]

@@ -35,12 +35,6 @@ _TILES = (
     Tile(64, 128, 128, 4, 4),
     Tile(128, 128, 64, 4, 5),
 )
-_INT8_TILES = (
-    Tile(16, 32, 128, 4, 6, weights_left=True),
-    Tile(32, 32, 128, 4, 4, weights_left=True),
-    Tile(64, 64, 128, 4, 3, weights_left=True),
-    Tile(128, 64, 128, 4, 3, weights_left=True),
-)
 
 
 def choose_tile(product: Product, weight_bytes: int, processors: int, shared_bytes: int) -> Tile | None:
@@ -56,7 +50,13 @@ def choose_tile(product: Product, weight_bytes: int, processors: int, shared_byt
 
 
 def choose_int8_tile(product: Product, processors: int) -> Tile:
-    """Widening the weights is the cost here, so each is widened once if possible, by as many blocks as fit."""
-    tile = next((tile for tile in _INT8_TILES if product.rows <= tile.rows), _INT8_TILES[-1])
-    splits = next((n for n in product.splits(512, 8) if n * product.blocks(tile) <= 2 * processors), 1)
+    """Widening the weights is the cost here, so it is spread over many small blocks."""
+    if product.rows <= 32:
+        tile = Tile(16, 32, 128, 4, 5, weights_left=True)
+    else:
+        tile = Tile(64 if product.rows <= 64 else 128, 64, 128, 4, 3, weights_left=True)
+    splits = next((n for n in product.splits(512, 4) if n * product.blocks(tile) <= 2 * processors), 1)
+    blocks = splits * product.blocks(tile)
+    if tile.rows == 16 and blocks > processors:
+        tile = tile._replace(warps=2, stages=5 if blocks <= 2 * processors else 3)
     return tile._replace(splits=splits)

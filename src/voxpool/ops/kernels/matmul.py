@@ -46,10 +46,8 @@ def matmul(
             a, b = tl.load(x_block, live & inside, 0.0), tl.load(weight_block, inside, 0.0)
         if weight.dtype.element_ty == tl.int8:
             scales = tl.load(weight_scales + (first + offset) // 128 * num_columns + weight_rows)
-            if WEIGHTS_LEFT:
-                total += tl.dot(b.to(a.dtype), a.T) * scales[:, None]
-            else:
-                total += tl.dot(a, b.T.to(a.dtype)) * scales[None, :]
+            tl.static_assert(WEIGHTS_LEFT)
+            total += tl.dot(b.to(a.dtype), a.T) * scales[:, None]
         elif WEIGHTS_LEFT:
             total = tl.dot(b, a.T, total)
         else:

@@ -1,0 +1,130 @@
+"""Soak a two-worker server over HTTP while its workers are killed and frozen and its clients misbehave.
+
+    python -m benchmarks.chaos --requests 2000
+    python -m benchmarks.chaos --requests 5000 --fault-every 0
+
+Every request brings a fresh reference clip and asks for an exact number of patches, so a success of any other length
+is a truncation. The demo model runs with two flow steps: the soak is about requests, not about arithmetic.
+"""
+
+import argparse
+import asyncio
+import base64
+import contextlib
+import io
+import json
+import random
+import signal
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import soundfile
+
+from tests.support.listening import SENTENCES
+from tests.support.live_server import LiveServer, serving, wait_until
+
+PATCH_BYTES = 3840 * 2
+HANG_SECONDS = 90
+BEHAVIOURS = {"read": 60, "abandon": 20, "dawdle": 8, "bad input": 12}
+BAD_FIELDS = [
+    {"target_text": " ?! "},
+    {"temperature": -1},
+    {"voice": "nobody"},
+    {"ref_audio_wav_base64": "not base64!"},
+    {"ref_audio_wav_base64": base64.b64encode(b"not audio").decode()},
+    {"prompt_latents_base64": "AAAA", "prompt_text": "Too short."},
+]
+
+
+def fresh_clip(rng: random.Random) -> str:
+    noise = np.random.default_rng(rng.getrandbits(32)).normal(0, 0.05, 5000)
+    soundfile.write(clip := io.BytesIO(), noise, 16000, format="WAV")
+    return base64.b64encode(clip.getvalue()).decode()
+
+
+async def one_request(http: httpx.AsyncClient, rng: random.Random) -> str:
+    (behaviour,), patches = rng.choices(list(BEHAVIOURS), list(BEHAVIOURS.values())), rng.randint(1, 4)
+    body = {
+        **{"target_text": rng.choice(SENTENCES), "max_generate_length": patches, "split": False},
+        **{"ref_audio_wav_base64": fresh_clip(rng), "ref_audio_wav_format": "wav", "response_format": "pcm"},
+    }
+    if behaviour == "bad input":
+        response = await http.post("/generate", json=body | rng.choice(BAD_FIELDS))
+        return "refused" if response.is_client_error else "unavailable" if response.status_code == 503 else "WRONG STATUS"
+    if behaviour == "abandon":
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(http.post("/generate", json=body | {"max_generate_length": 200}), rng.uniform(0.01, 0.3))
+        return "abandoned"
+    async with http.stream("POST", "/generate", json=body) as response:
+        if response.status_code != 200:
+            return "unavailable" if response.status_code == 503 else "WRONG STATUS"
+        received = 0
+        async for piece in response.aiter_bytes(2048):
+            received += len(piece)
+            await asyncio.sleep(0.05 if behaviour == "dawdle" else 0)
+    return "complete" if received == patches * PATCH_BYTES else "TRUNCATED"
+
+
+def resources(pid: int) -> dict[str, int]:
+    process = psutil.Process(pid)
+    return {"mib": process.memory_info().rss >> 20, "threads": process.num_threads(), "files": process.num_fds()}
+
+
+def snapshot(server: LiveServer) -> dict:
+    server.wait_until_ready()
+    wait_until(server.is_idle, 30)  # fails if a page or a slot has leaked
+    return {"server": resources(server.process.pid), "workers": [resources(w["pid"]) for w in server.workers()]}
+
+
+async def run_requests(server: LiveServer, numbers: range, users: int, fault_every: int, seed: int) -> Counter:
+    outcomes, remaining = Counter(), iter(numbers)
+
+    async def strike(http: httpx.AsyncClient, rng: random.Random) -> None:
+        if ready := [worker for worker in (await http.get("/info")).json()["workers"] if worker["state"] == "ready"]:
+            fault = rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP])
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(rng.choice(ready)["pid"]).send_signal(fault)
+                outcomes[fault.name] += 1
+
+    async def user(http: httpx.AsyncClient) -> None:
+        for number in remaining:
+            rng = random.Random(f"{seed} {number}")
+            if fault_every and number % fault_every == fault_every // 2:
+                await strike(http, rng)
+            try:
+                outcomes[await asyncio.wait_for(one_request(http, rng), HANG_SECONDS)] += 1
+            except asyncio.TimeoutError:
+                outcomes["HUNG"] += 1
+            except httpx.TransportError:
+                outcomes["aborted"] += 1  # a failure that the client can see
+
+    async with server.async_http() as http:
+        await asyncio.gather(*(user(http) for _ in range(users)))
+    return outcomes
+
+
+def soak(folder: Path, requests: int, fault_every: int, phases: int = 4, users: int = 8, seed: int = 0) -> dict:
+    """Outcomes in capitals, signals aside, are faults. Resources are read at rest after each phase."""
+    flags = "--devices", "cpu,cpu", "--inference-timesteps", 2, "--worker-timeout", 4, "--num-kvcache-blocks", 16
+    outcomes, snapshots = Counter(), []
+    with serving(folder, *flags, OMP_WAIT_POLICY="PASSIVE") as server:
+        for phase in range(phases):
+            numbers = range(phase * requests // phases, (phase + 1) * requests // phases)
+            outcomes += asyncio.run(run_requests(server, numbers, users, fault_every, seed))
+            snapshots.append(snapshot(server))
+        restarts = sum(worker["restarts"] for worker in server.workers())
+    return {"outcomes": dict(outcomes), "restarts": restarts, "resources": snapshots}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--fault-every", type=int, default=100, help="requests between kills or freezes; 0 for none")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        print(json.dumps(soak(Path(scratch), args.requests, args.fault_every, seed=args.seed)))

@@ -1,0 +1,56 @@
+"""Kill one of two workers under load.py's load, and report the longest gap that a listener got.
+
+python -m benchmarks.failover MODEL_DIR --devices 0,0 --users 64
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import signal
+import time
+
+import numpy as np
+
+from benchmarks.load import Stream, user
+from voxpool import AsyncVoxCPM
+
+
+def longest_gap_ms(streams: list[Stream]) -> float:
+    return round(1000 * max(np.diff(stream.arrivals).max() for stream in streams if len(stream.arrivals) > 1), 1)
+
+
+async def main(args: argparse.Namespace) -> None:
+    async with AsyncVoxCPM(args.model, devices=args.devices, max_num_seqs=args.users, **args.options) as server:
+        rate, streams = (await server.get_model_info())["sample_rate"], []
+        until = time.perf_counter() + 2 * args.seconds
+        load = asyncio.gather(
+            *(user(server, rate, random.Random(index), {"split": False}, streams, until) for index in range(args.users))
+        )
+        await asyncio.sleep(args.seconds)
+        victim, killed = (await server.stats())["workers"][0], time.perf_counter()
+        os.kill(victim["pid"], signal.SIGKILL)
+        await load  # raises if any stream failed
+        while (await server.stats())["workers"][0]["state"] == "restarting":
+            await asyncio.sleep(0.1)
+        across = [stream for stream in streams if stream.sent < killed < stream.arrivals[-1]]
+        result = {
+            "streams_on_the_killed_worker": victim["running"],
+            "longest_gap_ms_before": longest_gap_ms([stream for stream in streams if stream.arrivals[-1] < killed]),
+            "longest_gap_ms_across_the_kill": longest_gap_ms(across),
+            "stalled_across_the_kill": f"{sum(stream.stalls() for stream in across)} of {len(across)}",
+            "replaced_within_s": round(time.perf_counter() - killed, 1),
+            "state": (await server.stats())["workers"][0]["state"],
+        }
+        print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--devices", default="0,0")
+    parser.add_argument("--users", type=int, default=64)
+    parser.add_argument("--seconds", type=float, default=4.0, help="of load before the kill, and again after it")
+    parser.add_argument("--options", type=json.loads, default={}, help="JSON of further settings")
+    asyncio.run(main(parser.parse_args()))

@@ -1,0 +1,102 @@
+"""Workers that die or freeze."""
+
+import asyncio
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import pytest_asyncio
+
+from tests.support.checkpoints import write_adapter
+from tests.support.engine import relative_error
+from tests.support.listening import SENTENCES, SPEECH
+from tests.support.processes import all_idle, all_ready, collect, is_running, workers_when
+from voxpool import AsyncVoxCPM, LoRAConfig, WorkerDiedError
+from voxpool.checkpoint.files import DEMO
+
+on_the_module_loop = pytest.mark.asyncio(loop_scope="module")
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def pair():
+    async with AsyncVoxCPM(devices=["cpu", "cpu"], worker_timeout=4) as server:
+        yield server
+
+
+async def signal_busy_worker(server, number):
+    workers = await workers_when(server, lambda workers: any(worker["running"] for worker in workers))
+    victim = next(worker for worker in workers if worker["running"])
+    os.kill(victim["pid"], number)
+    return victim["pid"]
+
+
+async def disturbed(server, stream, chunks_before, number):
+    before = [await anext(stream) for _ in range(chunks_before)]
+    pid = await signal_busy_worker(server, number)
+    return pid, np.concatenate([*before, await collect(stream)])
+
+
+@on_the_module_loop
+@pytest.mark.parametrize(
+    ("number", "chunks_before", "logged"), [(signal.SIGKILL, 10, "SIGKILL"), (signal.SIGSTOP, 1, "no progress for 4 s")]
+)
+async def test_a_stream_goes_on_elsewhere_with_no_sample_lost_or_repeated(pair, caplog, number, chunks_before, logged):
+    prompt = await pair.encode_latents((SPEECH / "man.wav").read_bytes()), (SPEECH / "man.txt").read_text()
+    undisturbed = await collect(pair.generate(SENTENCES[0], *prompt, seed=1, split=False))
+    await workers_when(pair, all_idle)
+    pid, audio = await disturbed(pair, pair.generate(SENTENCES[0], *prompt, seed=1, split=False), chunks_before, number)
+    assert relative_error(audio, undisturbed) < 1e-3
+    assert logged in caplog.text and not is_running(pid)
+    assert pid not in [worker["pid"] for worker in await workers_when(pair, all_idle)]
+
+
+@on_the_module_loop
+async def test_a_request_that_was_on_two_dying_workers_fails_alone(pair):
+    suspect = pair.generate(" ".join(SENTENCES[:3]), split=False)
+    await anext(suspect)
+    first = await signal_busy_worker(pair, signal.SIGKILL)
+    await workers_when(pair, lambda workers: any(w["running"] and w["pid"] != first for w in workers))
+    bystander = pair.generate(SENTENCES[1], seed=0, split=False)
+    await anext(bystander)
+    os.kill(next(w["pid"] for w in (await pair.stats())["workers"] if w["running"]), signal.SIGTERM)
+    with pytest.raises(WorkerDiedError, match=r"2 workers that died.*SIGTERM"):
+        await collect(suspect)
+    await collect(bystander)
+    assert bystander.finish_reason == "stop"
+
+
+async def test_the_only_worker_comes_back_with_its_adapters_and_then_a_crash_loop_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr("voxpool.pool.pool._MAX_FAILURES", 2)
+    model = shutil.copytree(DEMO, tmp_path / "model")
+    async with AsyncVoxCPM(model, devices=["cpu"], lora_config=LoRAConfig()) as server:
+        await server.register_lora("tuned", adapter := write_adapter(tmp_path / "adapter", DEMO, 8))
+        shutil.rmtree(adapter)
+
+        def request():
+            return server.generate(SENTENCES[0], lora_name="tuned", seed=0, max_generate_length=16, split=False)
+
+        undisturbed = await collect(request())
+        await workers_when(server, all_idle)
+        assert relative_error((await disturbed(server, request(), 2, signal.SIGKILL))[1], undisturbed) < 1e-3
+        assert (await workers_when(server, all_ready))[0]["restarts"] == 1
+
+        (model / "model.safetensors").write_bytes(b"damaged")
+        await workers_when(server, all_idle)
+        for doomed in (disturbed(server, request(), 1, signal.SIGKILL), collect(request()), server.wait_for_ready()):
+            with pytest.raises(WorkerDiedError, match=r"No worker is left.*model.safetensors is truncated"):
+                await doomed
+        assert (await server.stats())["workers"][0]["state"] == "failed"
+
+
+async def test_stopping_ends_live_streams_and_can_be_repeated():
+    server = AsyncVoxCPM(devices=["cpu"])
+    stream = server.generate(" ".join(SENTENCES[:3]), split=False)
+    await anext(stream)
+    (worker,) = (await server.stats())["workers"]
+    await asyncio.gather(server.stop(), server.stop())
+    assert not is_running(worker["pid"])
+    for stopped in (stream, server.generate("Hello.")):
+        with pytest.raises(WorkerDiedError, match="stopped"):
+            await collect(stopped)

@@ -1,0 +1,245 @@
+"""Real workers over real sockets."""
+
+import asyncio
+import gc
+import logging
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import pytest_asyncio
+import torch
+
+from tests.support.checkpoints import write_adapter
+from tests.support.engine import relative_error
+from tests.support.listening import SENTENCES, SPEECH, speaker, word_error_rate
+from tests.support.processes import all_idle, collect, workers_of_this_process, workers_when
+from voxpool import AsyncVoxCPM, ConfigError, LoRAConfig, NumericalError, OverloadedError, VoxCPM
+from voxpool.checkpoint.files import DEMO
+
+on_the_module_loop = pytest.mark.asyncio(loop_scope="module")
+TEXT = "A few words."
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def pair():
+    async with AsyncVoxCPM(devices=["cpu", "cpu"], lora_config=LoRAConfig()) as server:
+        yield server
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def endless(tiny):
+    """A quick model that never stops, with two slots and short steps."""
+    settings = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "inference_timesteps": 2, "max_queued_requests": 3}
+    async with AsyncVoxCPM(tiny("2", stops=False), devices=["cpu"], **settings) as server:
+        yield server
+
+
+@on_the_module_loop
+async def test_cancelling_at_any_moment_frees_everything_and_changes_nothing(endless):
+    def request():
+        return endless.generate("Some words that take steps to prefill.", max_generate_length=4, seed=5, split=False)
+
+    async def once_submitted(stream, delay):
+        read = asyncio.ensure_future(anext(stream))
+        await asyncio.sleep(delay)
+        read.cancel()
+        await asyncio.gather(read, return_exceptions=True)
+
+    async def after_chunks(stream, count):
+        for _ in range(count):
+            await anext(stream)
+
+    baseline = await collect(request())
+    moments = [(once_submitted, 0), (once_submitted, 0.004), (after_chunks, 1), (after_chunks, 3)]
+    for wait, argument in moments:  # while queued, in prefill, after one chunk, and on the last
+        for _ in range(50):
+            await wait(stream := request(), argument)
+            await stream.aclose()
+        (worker,) = await workers_when(endless, all_idle)
+        assert worker["restarts"] == 0
+        assert relative_error(await collect(request()), baseline) < 1e-4
+
+
+@on_the_module_loop
+async def test_dropping_a_stream_cancels_it(endless):
+    stream = endless.generate("x" * 40, split=False)
+    await anext(stream)
+    await workers_when(endless, lambda workers: workers[0]["running"])
+    del stream
+    await workers_when(endless, all_idle)
+
+
+@on_the_module_loop
+async def test_a_model_that_never_stops_ends_at_the_texts_limit(endless):
+    latents = await endless.encode_latents((SPEECH / "man.wav").read_bytes(), "wav")
+    for prompt in ({}, {"prompt_latents": latents[: len(latents) // 256 // 8 * 256], "prompt_text": "Something else."}):
+        stream = endless.generate("Hi.", split=False, **prompt)
+        assert len([chunk async for chunk in stream]) == 6 * 4 + 10  # four tokens, with the leading space
+        assert stream.finish_reason == "length"
+
+
+@on_the_module_loop
+async def test_a_full_queue_refuses_and_the_accepted_finish(endless):
+    streams = [endless.generate(TEXT, max_generate_length=5, split=False) for _ in range(8)]
+    results = await asyncio.gather(*map(collect, streams), return_exceptions=True)
+    assert [isinstance(result, OverloadedError) for result in results] == [False] * 5 + [True] * 3
+    assert len({len(result) for result in results[:5]}) == 1
+
+
+async def test_idle_readers_are_paused_and_preempted_and_lose_nothing(tiny, monkeypatch):
+    monkeypatch.setattr("voxpool.pool.pool._UNREAD_SECONDS", 0.1)
+    settings = {"inference_timesteps": 2, "num_kvcache_blocks": 1}  # pages for one of these requests at a time
+    async with AsyncVoxCPM(tiny("2", stops=False), devices=["cpu"], **settings) as server:
+
+        def request():
+            return server.generate("x" * 130, max_generate_length=20, seed=1, split=False)
+
+        baseline, idle = await collect(request()), [request(), request()]
+        firsts = [await anext(stream) for stream in idle]
+        assert relative_error(await collect(request()), baseline) < 1e-3
+        for first, stream in zip(firsts, idle, strict=True):
+            assert relative_error(np.concatenate([first, await collect(stream)]), baseline) < 1e-3
+        assert (await workers_when(server, all_idle))[0]["preemptions"] >= 2
+
+
+@on_the_module_loop
+async def test_staggered_short_and_long_requests_keep_their_own_words_and_voices(pair):
+    long = [" ".join(SENTENCES[first : first + 4]) for first in (0, 4)]
+    texts = ["Hello.", long[0], "Morning.", long[1], "Hello.", long[0]]
+    voices = ["woman", "man", "man", "woman", "woman", "man"]
+    clips = {
+        name: await pair.encode_latents((SPEECH / f"{name}.wav").read_bytes(), role="reference") for name in voices
+    }
+
+    async def speak(index):
+        await asyncio.sleep(0.07 * index)
+        return await collect(pair.generate(texts[index], ref_audio_latents=clips[voices[index]], seed=3, split=False))
+
+    takes = await asyncio.gather(*map(speak, range(len(texts))))
+    assert [speaker(take, 24000) for take in takes] == voices
+    assert all(
+        (len(take) > 8 * 24000) if text in long else (len(take) < 2 * 24000)
+        for text, take in zip(texts, takes, strict=True)
+    )
+    assert await asyncio.to_thread(word_error_rate, texts, takes, 24000) < 0.05
+
+
+@on_the_module_loop
+async def test_a_seed_gives_the_same_audio_on_any_worker_and_is_reported(pair):
+    def request(seed):
+        return pair.generate(TEXT, seed=seed, split=False)
+
+    zero, seven = await collect(request(0)), await collect(request(7))
+    assert not np.array_equal(zero[:4000], seven[:4000])
+    for seed, expected in ((0, zero), (7, seven)):
+        for take in await asyncio.gather(collect(request(seed)), collect(request(seed))):  # one on each worker
+            assert np.array_equal(take, expected)
+    unseeded, negative = request(None), request(-1)
+    assert np.array_equal(await collect(unseeded), await collect(request(unseeded.seed)))
+    assert negative.seed >= 0 and negative.seed != unseeded.seed
+
+
+@on_the_module_loop
+async def test_requests_go_to_the_least_loaded_worker_or_the_one_that_holds_their_voice(pair):
+    reference = np.random.default_rng(0).normal(size=(20 * 4, 16)).astype("f4").tobytes()
+    blocker = pair.generate(SENTENCES[0] * 4, split=False)
+    await anext(blocker)
+    await collect(pair.generate(TEXT, ref_audio_latents=reference, max_generate_length=1, split=False))
+    await blocker.aclose()
+    before = await workers_when(pair, all_idle)
+    await collect(pair.generate("Other words.", ref_audio_latents=reference, max_generate_length=1, split=False))
+    after = await workers_when(pair, all_idle)
+    assert [new["prefix_cache_hits"] - old["prefix_cache_hits"] for old, new in zip(before, after, strict=True)] == [
+        0,
+        16,
+    ]
+
+
+def test_values_that_are_not_finite_fail_one_request_and_poison_nothing(engine):
+    def speak(**options):
+        return np.concatenate(list(engine.generate(SENTENCES[1], max_generate_length=6, split=False, **options)))
+
+    baselines = [speak(seed=seed) for seed in range(3)]
+    huge = np.full((8, 16), 3e38, "f4").tobytes()
+    for poison in ({"temperature": 3e38}, {"ref_audio_latents": huge}):
+        with ThreadPoolExecutor(4) as threads:
+            takes = [threads.submit(speak, **options) for options in ({"seed": 0}, poison, {"seed": 1}, {"seed": 2})]
+        with pytest.raises(NumericalError, match=r"not finite.*float32"):
+            takes.pop(1).result()
+        assert all(relative_error(t.result(), b) < 1e-3 for t, b in zip(takes, baselines, strict=True))
+        assert relative_error(speak(seed=0), baselines[0]) < 1e-3
+    assert engine.stats()["workers"][0]["restarts"] == 0
+
+
+def test_digital_silence_is_an_error_and_not_a_success(tiny, tmp_path):
+    folder = shutil.copytree(tiny("2"), tmp_path / "mute")
+    vae = torch.load(folder / "audiovae.pth")["state_dict"]
+    vae["decoder.model.6.weight_g"].zero_(), vae["decoder.model.6.bias"].zero_()
+    torch.save(vae, folder / "audiovae.pth")
+    with VoxCPM.from_pretrained(folder, devices=["cpu"]) as server, pytest.raises(NumericalError, match="silence"):
+        list(server.generate(TEXT, max_generate_length=3))
+
+
+@on_the_module_loop
+async def test_adapters_come_and_go_on_every_worker_while_requests_run(pair, tiny, tmp_path):
+    def request(name):
+        return pair.generate(TEXT, lora_name=name, seed=0, max_generate_length=5, split=False)
+
+    names = ["a", "b", "c"]  # more than the one slot
+    for seed, name in enumerate(names):
+        assert await pair.register_lora(name, write_adapter(tmp_path / name, DEMO, 8, seed=seed)) == {"name": name}
+    alone = [await collect(request(name)) for name in (*names, None)]
+    assert all(relative_error(take[:3840], alone[-1][:3840]) > 0.05 for take in alone[:-1])
+    together = await asyncio.gather(*(collect(request(name)) for name in (*names, None, None, *names)))
+    assert all(relative_error(t, e) < 1e-3 for t, e in zip(together, alone + alone[-1:] + alone[:-1], strict=True))
+
+    live = request("a")
+    first = await anext(live)
+    await pair.unregister_lora("a")
+    gc.collect()
+    assert relative_error(np.concatenate([first, await collect(live)]), alone[0]) < 1e-3
+    with pytest.raises(ValueError, match="'a' is not registered"):
+        await collect(request("a"))
+    with pytest.raises(ValueError, match=r"'wrong' cannot be used.*another model"):
+        await pair.register_lora("wrong", write_adapter(tmp_path / "wrong", tiny("2"), 8))
+    with pytest.raises(ValueError, match="already registered"):
+        await pair.register_lora("b", tmp_path / "c")
+    assert await pair.list_loras() == [{"name": "b"}, {"name": "c"}]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("devices", [[0], "all"])
+def test_a_gpu_that_is_not_there_is_an_error_with_its_cause_and_fix(devices):
+    before = workers_of_this_process()
+    with pytest.raises(ConfigError, match=r'GPU 0 was asked for, but .*CUDA.*devices=\["cpu"\]'):
+        VoxCPM.from_pretrained(devices=devices)
+    assert workers_of_this_process() <= before
+
+
+def test_unknown_and_invalid_settings_are_named():
+    for settings in ({"max_num_seq": 4}, {"max_num_seqs": 0}, {"dtype": "half"}):
+        with pytest.raises(ValueError, match=next(iter(settings))):
+            VoxCPM.from_pretrained(**settings)
+
+
+def test_a_plain_script_clones_with_no_programs_on_the_path_and_never_imports_torch(tmp_path):
+    script = f"""
+import io, logging, sys, soundfile
+from voxpool import VoxCPM
+logging.basicConfig(level={logging.INFO})
+wav = open({str(SPEECH / "woman.wav")!r}, "rb").read()
+soundfile.write(mp3 := io.BytesIO(), *soundfile.read(io.BytesIO(wav)), format="MP3")
+with VoxCPM.from_pretrained(devices=["cpu"]) as server:
+    for clip in (wav, mp3.getvalue()):
+        assert list(server.generate("Hi.", ref_audio_latents=server.encode_latents(clip, "wav", role="reference")))
+assert "torch" not in sys.modules
+"""
+    (tmp_path / "script.py").write_text(script)
+    environment = {"PATH": "", "VOXPOOL_HOME": str(tmp_path), "PYTHONPATH": ":".join(sys.path)}
+    run = subprocess.run([sys.executable, tmp_path / "script.py"], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "cpu (CPU), float32, torch kernels" in run.stderr

@@ -1,0 +1,45 @@
+"""Watching worker processes and their statistics."""
+
+import asyncio
+import contextlib
+import time
+
+import numpy as np
+import psutil
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def workers_of_this_process():
+    pids = set()
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if "voxpool.worker" in child.cmdline():
+                pids.add(child.pid)
+    return pids
+
+
+async def workers_when(server, condition, seconds=90):
+    """The statistics of an async server's workers, once they meet `condition`."""
+    deadline = time.monotonic() + seconds
+    while not condition(workers := (await server.stats())["workers"]):
+        assert time.monotonic() < deadline, workers
+        await asyncio.sleep(0.01)
+    return workers
+
+
+def all_ready(workers):
+    return all(worker["state"] == "ready" for worker in workers)
+
+
+def all_idle(workers):
+    return all_ready(workers) and not any(w["running"] or w["waiting"] or w["pages_used"] for w in workers)
+
+
+async def collect(stream):
+    return np.concatenate([chunk async for chunk in stream])

@@ -1,0 +1,70 @@
+import pytest
+
+from voxpool import ConfigError
+from voxpool.config import EngineConfig
+from voxpool.hardware import Card, Machine, choose_backend
+from voxpool.ops.tiles import Product, choose_tile
+from voxpool.pool.devices import parse_devices
+
+CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+CUDA_12_6 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
+
+
+def backend(capability, architectures=CUDA_13, no_triton="", device="auto", **settings):
+    machine = Machine("2.11.0", [Card("Card", capability, 1 << 34)], architectures, no_triton_because=no_triton)
+    return choose_backend(machine, device, EngineConfig(**settings))
+
+
+@pytest.mark.parametrize(
+    ("capability", "architectures", "dtype", "kernels"),
+    [
+        ((7, 0), CUDA_12_6, "float16", "torch"),
+        ((7, 5), CUDA_13, "float16", "torch"),
+        ((8, 9), CUDA_13, "bfloat16", "triton"),
+        ((9, 0), CUDA_13, "bfloat16", "triton"),
+        ((13, 0), CUDA_13, "bfloat16", "triton"),
+    ],
+)
+def test_auto_picks_what_works_on_the_card_and_says_why(capability, architectures, dtype, kernels):
+    chosen = backend(capability, architectures)
+    assert (chosen.device, chosen.dtype, chosen.kernels) == ("cuda:0", dtype, kernels)
+    assert ("no bfloat16" in str(chosen) and "Ampere" in str(chosen)) == (dtype == "float16")
+
+
+def test_without_a_compiler_the_pytorch_ops_serve():
+    chosen = backend((9, 0), no_triton="Triton needs a C compiler")
+    assert chosen.kernels == "torch" and "C compiler" in str(chosen)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"capability": (7, 0)}, "no kernels.*7.0.*cu126"),
+        ({"capability": (12, 0), "architectures": CUDA_12_6}, "cu130"),
+        ({"capability": (7, 5), "dtype": "bfloat16"}, "no bfloat16"),
+        ({"capability": (7, 5), "kernels": "triton"}, "Ampere"),
+        ({"capability": (8, 6), "quantization": "fp8"}, "Ada or Hopper"),
+        ({"capability": (9, 0), "quantization": "fp8", "device": "cpu"}, "Ada or Hopper"),
+        ({"capability": (9, 0), "kernels": "triton", "device": "cpu"}, "needs a GPU"),
+        ({"capability": (9, 0), "kernels": "flash-attn"}, "flash-attn package"),
+        ({"capability": (9, 0), "device": "cuda:1"}, "GPU 1 was asked for"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_way_out(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        backend(**arguments)
+
+
+def test_tiles_fit_the_shared_memory_of_smaller_cards():
+    for rows in range(1, 800, 7):
+        if tile := choose_tile(Product(rows, 1024, 4096, True), 2, 58, 101376):
+            assert tile.stages * (tile.rows + tile.columns) * tile.depth * 2 <= 101376
+
+
+def test_ways_to_name_devices():
+    assert parse_devices(None) == parse_devices([]) == ["auto"]
+    assert parse_devices([0, 0]) == parse_devices("0, cuda:0") == ["cuda:0", "cuda:0"]
+    assert (parse_devices(1), parse_devices("ALL"), parse_devices("cpu,cpu")) == (["cuda:1"], ["all"], ["cpu", "cpu"])
+    for wrong in ([-1], "gpu", ["all", 0], [True]):
+        with pytest.raises(ConfigError, match="Unknown device"):
+            parse_devices(wrong)
