@@ -27,7 +27,7 @@ import soundfile
 from tests.support.listening import SENTENCES
 from tests.support.live_server import LiveServer, serving, wait_until
 
-PATCH_BYTES = 3840 * 2
+PATCH_BYTES = 1920 * 2
 HANG_SECONDS = 90
 BEHAVIOURS = {"read": 60, "abandon": 20, "dawdle": 8, "bad input": 12}
 BAD_FIELDS = [

@@ -92,7 +92,8 @@ async def test_a_full_queue_refuses_and_the_accepted_finish(endless):
 
 async def test_idle_readers_are_paused_and_preempted_and_lose_nothing(tiny, monkeypatch):
     monkeypatch.setattr("voxpool.pool.pool._UNREAD_SECONDS", 0.1)
-    settings = {"inference_timesteps": 2, "num_kvcache_blocks": 1}  # pages for one of these requests at a time
+    # There are pages for one of these requests at a time.
+    settings = {"inference_timesteps": 2, "num_kvcache_blocks": 1, "enable_prefix_caching": False}
     async with AsyncVoxCPM(tiny("2", stops=False), devices=["cpu"], **settings) as server:
 
         def request():

@@ -177,14 +177,14 @@ def never_stopping(count, patches):
 
 
 def test_more_streams_than_a_step_holds_all_keep_up_and_a_newcomer_goes_first():
-    simulation = Simulation(Capacity(20, 100, 4, 64), step_seconds=0.03)  # enough for 21 streams
+    simulation = Simulation(Capacity(20, 100, 4, 64), step_seconds=0.015)  # enough for 21 streams
     for request in never_stopping(19, 20):
         simulation.submit(request)
     for _ in range(50):
         simulation.step()
     newcomer = simulation.submit(SequenceRequest([1], 1, 0))
     simulation.drain()
-    assert simulation.arrivals[newcomer][1] - simulation.arrivals[newcomer][0] == pytest.approx(2 * 0.03)
+    assert simulation.arrivals[newcomer][1] - simulation.arrivals[newcomer][0] == pytest.approx(2 * 0.015)
     assert simulation.scheduler.load().stalls == 0
 
 

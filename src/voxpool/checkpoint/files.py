@@ -19,7 +19,7 @@ def local_folder(model: str | os.PathLike[str]) -> Path | None:
     if model == "demo":
         return DEMO
     path = Path(os.path.expanduser(model))
-    if os.path.isdir(path):
+    if model and os.path.isdir(path):
         return path.absolute()
     if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not os.path.exists(path):
         return None
