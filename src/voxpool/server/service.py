@@ -7,18 +7,21 @@ import os
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from fastapi import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.types import Scope
 
-from voxpool.api import BUILTIN_VOICES, AsyncVoxCPM
+from voxpool.api import BUILTIN_VOICES, AsyncSpeech, AsyncVoxCPM
 from voxpool.api.clips import Role
 from voxpool.audio.codecs import Mp3Options
 from voxpool.errors import InvalidRequestError, OverloadedError, VoxpoolError
+from voxpool.server.adapters import Adapters, SharedAdapters
 from voxpool.server.metrics import Metrics
 from voxpool.server.settings import Settings
+from voxpool.text.script import Text
 
 logger = logging.getLogger("voxpool")
 
@@ -60,6 +63,8 @@ class Service:
             if self.settings.chosen_model == "demo":
                 logger.warning("Serving the tiny demo model. Choose a real one with --model or VOXPOOL_MODEL.")
             self._engine = AsyncVoxCPM(**self.settings.engine_arguments())
+            kind = SharedAdapters if self.settings.lora_shared else Adapters
+            self._adapters = kind(self._engine, self.settings.lora_dir or Path())
             await self._engine.wait_for_ready()
             self.model_info = dict(await self._engine.get_model_info())
             logger.info("Ready to speak")
@@ -70,9 +75,30 @@ class Service:
     @property
     def engine(self) -> AsyncVoxCPM:
         """The engine, or a 503 until it has loaded."""
-        if self._engine is None or not self.model_info:
-            raise unavailable("The model failed to start." if self.start_failure else "The model is loading.")
+        self.check_loaded()
+        assert self._engine is not None
         return self._engine
+
+    @property
+    def adapters(self) -> Adapters:
+        self.check_loaded()
+        return self._adapters
+
+    async def generate(self, text: Text, **arguments: Any) -> AsyncSpeech:
+        if (lora_name := arguments.get("lora_name")) is not None:
+            await self.adapters.prepare(lora_name)
+        return self.engine.generate(text, **arguments)
+
+    def check_loaded(self) -> None:
+        if not self.model_info:
+            raise unavailable("The model failed to start." if self.start_failure else "The model is loading.")
+
+    async def check_alive(self) -> None:
+        """Fails only where waiting will not help."""
+        if self.start_failure is not None:
+            raise HTTPException(503, "The model failed to start. The server's log says why.")
+        if {worker["state"] for worker in await self.workers()} == {"failed"}:
+            raise HTTPException(503, "Every worker has failed for good. The server's log says why.")
 
     def check_accepting(self) -> None:
         if self.draining:

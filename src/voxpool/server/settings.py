@@ -79,6 +79,7 @@ class Settings(BaseSettings):
 
     lora_dir: Path | None = Field(None, description="The folder that adapters must be in. Default: the working folder.")
     lora_enabled: bool | None = Field(None, description="Accept LoRA adapters. Default: if --lora-dir is given.")
+    lora_shared: bool = Field(False, description="Record adapters in --lora-dir, for every server that shares it.")
     lora_enable_lm: bool = Field(True, description="Adapt the language models.")
     lora_enable_dit: bool = Field(True, description="Adapt the diffusion transformer.")
     lora_enable_proj: bool = Field(True, description="Adapt the projections between them.")
@@ -143,7 +144,7 @@ class Settings(BaseSettings):
 
     def lora_fields(self) -> dict[str, Any]:
         """The settings that are fields of `LoRAConfig`, under its names."""
-        fields = self.model_dump(exclude={"lora_dir", "lora_enabled"})
+        fields = self.model_dump(exclude={"lora_dir", "lora_enabled", "lora_shared"})
         return {name.removeprefix("lora_"): value for name, value in fields.items() if name.startswith("lora_")}
 
     def engine_arguments(self) -> dict[str, Any]:
@@ -162,7 +163,7 @@ PEER_VARIABLES = {
     **{
         name: f"NANOVLLM_{name.upper()}"
         for name in Settings.model_fields
-        if name.startswith(("mp3_", "lora_")) and name != "lora_dir"
+        if name.startswith(("mp3_", "lora_")) and name not in ("lora_dir", "lora_shared")
     },
 }
 

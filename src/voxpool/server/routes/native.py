@@ -1,7 +1,6 @@
 """The routes that nano-vllm-voxcpm's clients call: speech, latents and adapters."""
 
 import base64
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -30,12 +29,12 @@ _ENGINE_FIELDS = {
 async def generate(body: GenerateRequest, request: Request) -> Response:
     """Speak a text. The audio streams as it is made; a failure after it has begun aborts the connection."""
     service = Service.of(request)
-    engine = service.engine
+    service.check_loaded()
     service.check_text_length(body.target_text, body.prompt_text, body.instructions)
     _check_clip_fields(body)
 
     async def open_stream() -> AsyncSpeech:
-        return engine.generate(
+        return await service.generate(
             body.target_text,
             prompt_latents=await _latents(service, body, "prompt", "prompt"),
             prompt_text=body.prompt_text or "",
@@ -86,7 +85,7 @@ async def encode_latents(body: EncodeLatentsRequest, request: Request) -> Latent
 @router.get("/loras")
 async def list_loras(request: Request) -> list[Lora]:
     """List the registered adapters."""
-    return [Lora(name=lora["name"]) for lora in await Service.of(request).engine.list_loras()]
+    return [Lora(name=name) for name in await Service.of(request).adapters.names()]
 
 
 @router.post("/loras")
@@ -95,23 +94,12 @@ async def register_lora(body: RegisterLoraRequest, request: Request) -> Lora:
     service = Service.of(request)
     if service.settings.lora_config is None:
         raise InvalidRequestError("LoRA is off. Start the server with --lora-dir or NANOVLLM_LORA_ENABLED=true.")
-    await service.engine.register_lora(body.name, str(_inside(service.settings.lora_dir or Path(), body.path)))
+    await service.adapters.register(body.name, body.path)
     return Lora(name=body.name)
-
-
-def _inside(folder: Path, path: str) -> Path:
-    """Resolve a client's path. The refusal is the same whether or not a file outside the folder exists."""
-    try:
-        resolved = (folder / path).resolve()
-        if resolved.is_relative_to(folder.resolve()) and resolved.exists():
-            return resolved
-    except (OSError, RuntimeError, ValueError):  # too long, a loop of links, or a NUL
-        pass
-    raise InvalidRequestError("path must name an adapter inside the server's --lora-dir.")
 
 
 @router.delete("/loras/{name}")
 async def unregister_lora(name: str, request: Request) -> Lora:
     """Remove an adapter."""
-    await Service.of(request).engine.unregister_lora(name)
+    await Service.of(request).adapters.unregister(name)
     return Lora(name=name)

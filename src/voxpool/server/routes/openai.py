@@ -22,11 +22,11 @@ _SPEECH_CONTENT = {**AUDIO_CONTENT, "audio/pcm": AUDIO_CONTENT["audio/L16"], "te
 async def create_speech(body: SpeechRequest, request: Request) -> Response:
     """Speak a text, as streamed audio or as server-sent events."""
     service = Service.of(request)
-    engine = service.engine
+    service.check_loaded()
     service.check_text_length(body.input, body.ref_text, body.instructions)
 
     async def open_stream() -> AsyncSpeech:
-        return engine.generate(body.input, **await engine_arguments(service, body))
+        return await service.generate(body.input, **await engine_arguments(service, body))
 
     format, rate = body.response_format, requested_rate(body)
     if body.stream_format == "sse":

@@ -1,6 +1,6 @@
 """The routes for operators: probes, metadata and metrics."""
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from voxpool.server.schemas import ErrorBody, Info, Status
 from voxpool.server.service import Service, unavailable
@@ -10,9 +10,8 @@ router = APIRouter(tags=["Status"], responses={503: {"model": ErrorBody}})
 
 @router.get("/health", openapi_extra={"security": []})
 async def health(request: Request) -> Status:
-    """The process is alive. It answers while the model loads, and fails only if loading did."""
-    if Service.of(request).start_failure is not None:
-        raise HTTPException(503, "The model failed to start. The server's log says why.")
+    """The process is alive. It answers while the model loads, and fails only when a restart is needed."""
+    await Service.of(request).check_alive()
     return Status()
 
 
@@ -31,7 +30,7 @@ async def info(request: Request) -> Info:
     """The model, the MP3 and LoRA settings, and the state of each worker."""
     service = Service.of(request)
     settings = service.settings
-    names = [lora["name"] for lora in await service.engine.list_loras()]
+    names = await service.adapters.names()
     enabled = settings.lora_config is not None
     lora = {name: value if enabled else _when_off(value) for name, value in settings.lora_fields().items()}
     return Info(

@@ -194,7 +194,7 @@ class _Session:
         if utterance.complete.is_set() and not utterance.num_chars and utterance.refusal is None:
             return "stop"
         sentence: _Sentence | None = None
-        async with aclosing(self._service.engine.generate(utterance.pieces(), **utterance.arguments)) as stream:
+        async with aclosing(await self._service.generate(utterance.pieces(), **utterance.arguments)) as stream:
             async for chunk in stream:
                 if sentence is None or len(stream.segments) > utterance.num_sentences:
                     if sentence is None:
