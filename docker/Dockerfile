@@ -2,6 +2,8 @@
 #   docker build -f docker/Dockerfile -t voxpool .
 #   docker build -f docker/Dockerfile -t voxpool:cpu --target cpu .
 # torch's wheels bring the CUDA libraries and the host brings the driver, so neither image needs a CUDA base.
+# Debian keeps only the latest version of a package, so those are not pinned.
+# hadolint global ignore=DL3008
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS python

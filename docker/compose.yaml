@@ -1,0 +1,46 @@
+# docker compose -f docker/compose.yaml up gpu    (or: up cpu)
+name: voxpool
+
+x-service: &service
+  ports:
+    - "127.0.0.1:8000:8000" # set VOXPOOL_API_KEY before you open it to others
+  environment: # passed on from your shell, if set
+    - VOXPOOL_MODEL
+    - VOXPOOL_API_KEY
+    - VOXPOOL_QUANTIZATION
+    - HF_TOKEN
+  volumes:
+    - data:/data
+  read_only: true
+  cap_drop: [ALL]
+  init: true
+  stop_grace_period: 40s # longer than VOXPOOL_DRAIN_TIMEOUT
+  restart: unless-stopped
+
+services:
+  gpu:
+    <<: *service
+    image: voxpool
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      target: gpu
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
+
+  cpu:
+    <<: *service
+    profiles: [cpu]
+    image: voxpool:cpu
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      target: cpu
+
+volumes:
+  data:
