@@ -54,10 +54,14 @@ async def one_request(http: httpx.AsyncClient, rng: random.Random) -> str:
     }
     if behaviour == "bad input":
         response = await http.post("/generate", json=body | rng.choice(BAD_FIELDS))
-        return "refused" if response.is_client_error else "unavailable" if response.status_code == 503 else "WRONG STATUS"
+        return (
+            "refused" if response.is_client_error else "unavailable" if response.status_code == 503 else "WRONG STATUS"
+        )
     if behaviour == "abandon":
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(http.post("/generate", json=body | {"max_generate_length": 200}), rng.uniform(0.01, 0.3))
+            await asyncio.wait_for(
+                http.post("/generate", json=body | {"max_generate_length": 200}), rng.uniform(0.01, 0.3)
+            )
         return "abandoned"
     async with http.stream("POST", "/generate", json=body) as response:
         if response.status_code != 200:

@@ -30,7 +30,7 @@ STACKS = {  # the rows to try, and each product's kind, columns and depth
     ),
 }
 TILES = [
-    *(Tile(16, 32, 128, w, s, True) for w in (2, 4) for s in (3, 5)),
+    *(Tile(16, 32, 128, w, s, True) for w in (2, 4) for s in (3, 6)),
     *(Tile(m, n, k, 4, s, True) for m in (16, 32, 64) for n in (32, 64) for k, s in ((128, 3), (128, 6), (256, 3))),
     *(Tile(m, 128, 128, w, 4, True) for m in (16, 32, 64) for w in (4, 8)),
     *(Tile(m, 64, 64, 4, 8, True) for m in (16, 32)),

@@ -70,7 +70,7 @@ def test_int8_scales_each_group_of_128_and_a_short_last_one():
     torch.manual_seed(0)
     matrix = torch.randn(6, 300) * torch.tensor([1.0, 1000.0, 0.001]).repeat_interleave(128)[:300]
     quantized = Quantized.int8(matrix, torch.float32)
-    assert quantized.values.dtype == torch.int8 and quantized.scales.shape == (3, 6)
+    assert quantized.values.nbytes == 6 * 3 * 128 and quantized.scales.shape == (3, 6)
     for actual, expected in zip(quantized.dense().split(128, 1), matrix.split(128, 1), strict=True):
         assert relative_error(actual, expected) < 1e-2
 

@@ -33,7 +33,8 @@ def _unpack(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
 def _new_rows(rows: int, width: int, like: Tensor, fp8: bool) -> Matrix:
     if not fp8:
         return like.new_empty(rows, width)
-    return Quantized(like.new_empty(rows, width, dtype=FP8), like.new_empty(rows, dtype=torch.float32), like.dtype)
+    values = like.new_empty(rows, width, dtype=FP8)
+    return Quantized(values, like.new_empty(rows, dtype=torch.float32), like.dtype, values.shape)
 
 
 class TritonOps(Ops):
@@ -83,7 +84,7 @@ class TritonOps(Ops):
         product, values = Product(x.shape[0], weight.shape[0], weight.shape[1], can_split), _unpack(weight)[0]
         if product.columns % 32:
             return None
-        if values.dtype == torch.int8:
+        if values.dtype == torch.int16:
             return choose_int8_tile(product, self._processors)
         return choose_tile(product, values.itemsize, self._processors, self._shared_bytes)
 
@@ -116,6 +117,7 @@ class TritonOps(Ops):
             (_blocks(rows, tile.rows), _blocks(columns, tile.columns), tile.splits),
             *(*operands, out, rows, columns, depth, depth // tile.splits),
             GATED=gated,
+            FAST=self._on_gpu,
             EVEN=depth % (tile.splits * tile.depth) == 0,
             WEIGHTS_LEFT=tile.weights_left,
             STAGES=tile.stages,

@@ -13,36 +13,38 @@ FP8_MAX = 448.0
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix `[rows, depth]` that stands for one in `dtype`.
+    """A matrix `[rows, depth]` that stands for one in `dtype`, with float32 scales.
 
-    int8 has float32 scales `[groups, rows]`, one for each 128 of a row's depth; fp8 has `[rows]`.
+    fp8 has a scale for each row. int8 has `[groups, rows]`, one for each 128 of a row's depth, and its values come in
+    pairs as int16: a group's first 64 in the low bytes and the others in the high. Tensor cores load 16-bit elements
+    far faster than bytes.
     """
 
     values: Tensor
     scales: Tensor
     dtype: torch.dtype
+    shape: torch.Size
 
     @classmethod
     def int8(cls, matrix: Tensor, dtype: torch.dtype) -> "Quantized":
         rows, depth = matrix.shape
         groups = F.pad(matrix.float(), (0, -depth % INT8_GROUP)).view(rows, -1, INT8_GROUP)
         scales = groups.abs().amax(2, keepdim=True).clamp_min(1e-30) / 127
-        values = (groups / scales).round().to(torch.int8).view(rows, -1)[:, :depth]
-        return cls(values.contiguous(), scales[:, :, 0].T.contiguous(), dtype)
+        halves = (groups / scales).round().to(torch.int8).view(rows, -1, 2, INT8_GROUP // 2)
+        pairs = halves.transpose(2, 3).reshape(rows, -1).view(torch.int16)
+        return cls(pairs, scales[:, :, 0].T.contiguous(), dtype, matrix.shape)
 
     @classmethod
     def fp8(cls, matrix: Tensor, dtype: torch.dtype) -> "Quantized":
         scales = matrix.float().abs().amax(1).clamp_min(1e-30) / FP8_MAX
-        return cls((matrix / scales[:, None]).clamp(-FP8_MAX, FP8_MAX).to(FP8), scales, dtype)
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.values.shape
+        return cls((matrix / scales[:, None]).clamp(-FP8_MAX, FP8_MAX).to(FP8), scales, dtype, matrix.shape)
 
     def dense(self) -> Tensor:
         if self.values.dtype == FP8:
             return (self.values.float() * self.scales[:, None]).to(self.dtype)
-        return (self.values * self.scales.T.repeat_interleave(INT8_GROUP, 1)[:, : self.shape[1]]).to(self.dtype)
+        rows, depth = self.shape
+        halves = self.values.view(torch.int8).view(rows, -1, INT8_GROUP // 2, 2).transpose(2, 3)
+        return (halves * self.scales.T[:, :, None, None]).to(self.dtype).reshape(rows, -1)[:, :depth]
 
 
 Matrix = Tensor | Quantized

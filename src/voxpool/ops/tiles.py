@@ -50,13 +50,10 @@ def choose_tile(product: Product, weight_bytes: int, processors: int, shared_byt
 
 
 def choose_int8_tile(product: Product, processors: int) -> Tile:
-    """Widening the weights is the cost here, so it is spread over many small blocks."""
-    if product.rows <= 32:
-        tile = Tile(16, 32, 128, 4, 5, weights_left=True)
-    else:
-        tile = Tile(64 if product.rows <= 64 else 128, 64, 128, 4, 3, weights_left=True)
+    """Widening the weights is the cost here, so a narrow product is spread over many small blocks."""
+    rows = next((rows for rows in (16, 32, 64) if product.rows <= rows), 128)
+    tile = Tile(rows, 64, 128, 4, 3, weights_left=True)
+    if rows <= 32 and 2 * product.blocks(tile) <= processors:
+        tile = Tile(16, 32, 128, 2, 6, weights_left=True)
     splits = next((n for n in product.splits(512, 4) if n * product.blocks(tile) <= 2 * processors), 1)
-    blocks = splits * product.blocks(tile)
-    if tile.rows == 16 and blocks > processors:
-        tile = tile._replace(warps=2, stages=5 if blocks <= 2 * processors else 3)
     return tile._replace(splits=splits)

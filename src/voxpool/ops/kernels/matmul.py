@@ -6,6 +6,33 @@ import triton.language as tl
 from voxpool.ops.kernels.overlap import wait_for_inputs
 
 
+# Two signed bytes at bits 0 and 16 of $2 become two floats, without the slow conversion unit. A byte's low seven bits go
+# into the mantissa of a number whose last bit is worth 1, and its sign bit into that of another, which is subtracted.
+_WIDEN = """{{
+.reg .b32 high, magnitude, sign, minus;
+mov.b32 minus, {minus};
+lop3.b32 magnitude, $2, 0x007f007f, {one}, 0xea; lop3.b32 sign, $2, 0x00800080, {one}, 0xea;
+fma.rn.{kind}x2 $0, sign, minus, magnitude;
+shr.u32 high, $2, 8;
+lop3.b32 magnitude, high, 0x007f007f, {one}, 0xea; lop3.b32 sign, high, 0x00800080, {one}, 0xea;
+fma.rn.{kind}x2 $1, sign, minus, magnitude;
+}}"""
+_WIDEN_BF16 = tl.constexpr(_WIDEN.format(kind="bf16", one="0x43004300", minus="0xbf80bf80"))
+_WIDEN_FP16 = tl.constexpr(_WIDEN.format(kind="f16", one="0x64006400", minus="0xbc00bc00"))
+
+
+@triton.jit
+def _widen(pairs: tl.tensor, dtype: tl.constexpr, FAST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high bytes of `pairs` as floats."""
+    if FAST and dtype == tl.bfloat16:
+        low, high = tl.inline_asm_elementwise(_WIDEN_BF16, "=r,=r,r", [pairs], (tl.bfloat16, tl.bfloat16), True, 2)
+    elif FAST:
+        low, high = tl.inline_asm_elementwise(_WIDEN_FP16, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)
+    else:
+        low, high = pairs.to(tl.int8).to(dtype), (pairs >> 8).to(dtype)
+    return low, high
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def matmul(
     x: tl.tensor,
@@ -18,6 +45,7 @@ def matmul(
     depth: tl.tensor,
     split_depth: tl.tensor,
     GATED: tl.constexpr,
+    FAST: tl.constexpr,
     EVEN: tl.constexpr,
     WEIGHTS_LEFT: tl.constexpr,
     STAGES: tl.constexpr,
@@ -34,26 +62,31 @@ def matmul(
         weight_rows = weight_rows // 2 + weight_rows % 2 * (num_columns // 2)
     wait_for_inputs(OVERLAP, LONG=True)
 
-    steps = first + tl.arange(0, BLOCK_K)[None, :]
-    x_block, weight_block = x + rows[:, None] * depth + steps, weight + weight_rows[:, None] * depth + steps
     live = rows[:, None] < num_rows
     total = tl.zeros((BLOCK_N, BLOCK_M) if WEIGHTS_LEFT else (BLOCK_M, BLOCK_N), tl.float32)
-    for offset in tl.range(0, split_depth, BLOCK_K, num_stages=STAGES):
-        if EVEN:
-            a, b = tl.load(x_block, live, 0.0), tl.load(weight_block)
-        else:
-            inside = steps + offset < depth
-            a, b = tl.load(x_block, live & inside, 0.0), tl.load(weight_block, inside, 0.0)
-        if weight.dtype.element_ty == tl.int8:
-            scales = tl.load(weight_scales + (first + offset) // 128 * num_columns + weight_rows)
-            tl.static_assert(WEIGHTS_LEFT)
-            total += tl.dot(b.to(a.dtype), a.T) * scales[:, None]
-        elif WEIGHTS_LEFT:
-            total = tl.dot(b, a.T, total)
-        else:
-            total = tl.dot(a, b.T, total)
-        x_block += BLOCK_K
-        weight_block += BLOCK_K
+    if weight.dtype.element_ty == tl.int16:
+        tl.static_assert(WEIGHTS_LEFT and BLOCK_K == 128)
+        steps = tl.arange(0, 64)[None, :]
+        x_rows, weight_block = x + rows[:, None] * depth, weight + weight_rows[:, None] * tl.cdiv(depth, 128) * 64
+        for start in tl.range(first, first + split_depth, 128, num_stages=STAGES):
+            start = tl.multiple_of(start, 128)
+            low, high = _widen(tl.load(weight_block + start // 128 * 64 + steps), x.dtype.element_ty, FAST)
+            at = start + steps
+            part = tl.dot(low, tl.load(x_rows + at, live if EVEN else live & (at < depth), 0.0).T)
+            part = tl.dot(high, tl.load(x_rows + at + 64, live if EVEN else live & (at + 64 < depth), 0.0).T, part)
+            total += part * tl.load(weight_scales + start // 128 * num_columns + weight_rows)[:, None]
+    else:
+        steps = first + tl.arange(0, BLOCK_K)[None, :]
+        x_block, weight_block = x + rows[:, None] * depth + steps, weight + weight_rows[:, None] * depth + steps
+        for offset in tl.range(0, split_depth, BLOCK_K, num_stages=STAGES):
+            if EVEN:
+                a, b = tl.load(x_block, live, 0.0), tl.load(weight_block)
+            else:
+                inside = steps + offset < depth
+                a, b = tl.load(x_block, live & inside, 0.0), tl.load(weight_block, inside, 0.0)
+            total = tl.dot(b, a.T, total) if WEIGHTS_LEFT else tl.dot(a, b.T, total)
+            x_block += BLOCK_K
+            weight_block += BLOCK_K
     if WEIGHTS_LEFT:
         total = total.T
     if x_scales is not None:
