@@ -5,8 +5,7 @@ import triton.language as tl
 
 from voxpool.ops.kernels.overlap import wait_for_inputs
 
-
-# Two signed bytes at bits 0 and 16 of $2 become two floats, without the slow conversion unit. A byte's low seven bits go
+# The four signed bytes of $2 become floats, without the slow conversion unit. A byte's low seven bits go
 # into the mantissa of a number whose last bit is worth 1, and its sign bit into that of another, which is subtracted.
 _WIDEN = """{{
 .reg .b32 high, magnitude, sign, minus;
