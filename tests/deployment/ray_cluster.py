@@ -37,6 +37,7 @@ def environment(folder):
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         RAY_raylet_start_wait_time_s="120",
+        RAY_worker_niceness="0",
     )
 
 
