@@ -68,7 +68,7 @@ class EngineConfig(BaseModel):
     max_queued_requests: int | None = Field(None, ge=0)
     min_audio_seconds: float = Field(0.3, gt=0)
     max_audio_seconds: float = Field(120, gt=0)
-    worker_timeout: float | None = Field(None, gt=0)  # seconds without progress; None: 30 on a GPU, 120 on the CPU
+    worker_timeout: float | None = Field(None, ge=2)  # seconds without progress; None: 30 on a GPU, 120 on the CPU
 
     @classmethod
     def checked(cls, **settings: Any) -> "EngineConfig":

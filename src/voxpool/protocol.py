@@ -17,6 +17,7 @@ class Launch(msgspec.Struct):
     device: str
     workers_on_device: int
     config: str  # an EngineConfig as JSON
+    is_restart: bool = False
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -108,7 +109,7 @@ Outcome = Literal["more", "stop", "length", "not finite", "silent"]
 class Step(Message):
     """One patch for each of `ids`. A second frame holds their audio, as float32 `[rows, samples]`.
 
-    An idle worker sends an empty one every second, as its sign of life.
+    An idle worker sends an empty one twice a second, as its sign of life.
     """
 
     load: Load

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import numpy as np
@@ -126,6 +127,12 @@ def test_a_failed_start_raises_the_cause_and_leaves_no_process(folder, message):
     with pytest.raises(CheckpointError, match=message):
         VoxCPM.from_pretrained(folder, devices=["cpu", "cpu"])
     assert workers_of_this_process() <= before
+
+
+def test_a_folder_whose_name_is_not_utf_8_is_refused(folder):
+    renamed = folder.rename(folder.with_name(os.fsdecode(b"mod\xe8le")))
+    with pytest.raises(CheckpointError, match="not valid UTF-8"):
+        VoxCPM.from_pretrained(renamed)
 
 
 @pytest.mark.parametrize("model", ["./no/such/folder", "~/no-such-folder", "VoxCPM2", "", "a\0b"])

@@ -83,8 +83,9 @@ async def test_a_model_that_never_stops_ends_at_the_texts_limit(endless):
 
 
 @on_the_module_loop
-async def test_a_full_queue_refuses_and_the_accepted_finish(endless):
-    streams = [endless.generate(TEXT, max_generate_length=5, split=False) for _ in range(8)]
+@pytest.mark.parametrize("buffered", [False, True])
+async def test_a_full_queue_refuses_and_the_accepted_finish(endless, buffered):
+    streams = [endless.generate(TEXT, max_generate_length=5, split=False, buffered=buffered) for _ in range(8)]
     results = await asyncio.gather(*map(collect, streams), return_exceptions=True)
     assert [isinstance(result, OverloadedError) for result in results] == [False] * 5 + [True] * 3
     assert len({len(result) for result in results[:5]}) == 1
@@ -207,6 +208,10 @@ async def test_adapters_come_and_go_on_every_worker_while_requests_run(pair, tin
         await collect(request("a"))
     with pytest.raises(ValueError, match=r"'wrong' cannot be used.*another model"):
         await pair.register_lora("wrong", write_adapter(tmp_path / "wrong", tiny("2"), 8))
+    for tensors in ({1: torch.ones(1)}, {"base_lm.layers.0.self_attn.q_proj.lora_A": torch.ones(8, 256).to_sparse()}):
+        torch.save(tensors, tmp_path / "lora_weights.ckpt")
+        with pytest.raises(ValueError, match="'odd' cannot be used"):
+            await pair.register_lora("odd", tmp_path)
     with pytest.raises(ValueError, match="already registered"):
         await pair.register_lora("b", tmp_path / "c")
     assert await pair.list_loras() == [{"name": "b"}, {"name": "c"}]
@@ -240,7 +245,11 @@ with VoxCPM.from_pretrained(devices=["cpu"]) as server:
 assert "torch" not in sys.modules
 """
     (tmp_path / "script.py").write_text(script)
+    (working_folder := tmp_path / "work").mkdir()
+    (working_folder / "torch.py").write_text("raise SystemExit('a worker imported from the working folder')")
     environment = {"PATH": "", "VOXPOOL_HOME": str(tmp_path), "PYTHONPATH": ":".join(sys.path)}
-    run = subprocess.run([sys.executable, tmp_path / "script.py"], env=environment, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, tmp_path / "script.py"], env=environment, cwd=working_folder, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stderr
     assert "cpu (CPU), float32, torch kernels" in run.stderr

@@ -89,6 +89,7 @@ class Narration:
         """While the listener can spare the time, let a take finish unheard, so that it can still be retried."""
         direction = self._direction
         if direction.buffered:
+            take.hurry()
             self._takes.run_ahead()
             await take.wait_settled()
         elif direction.max_retries and (spare := self._heard_until - time.monotonic() - _SAFE_LEAD_SECONDS) > 0:

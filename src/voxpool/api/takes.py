@@ -60,7 +60,7 @@ class Take:
     ) -> None:
         self.line = line
         self.text = line.sentence if direction.split else line.spoken
-        self.heard = False
+        self.heard = self._hurried = False
         self._session, self._direction, self._voice = session, direction, voice
         self._index, self._lead_seconds = index, lead_seconds
         self.stream = self._submit(attempt=0)
@@ -70,6 +70,11 @@ class Take:
         """Wait, without reading, until `stream` is whole and will not be replaced. A failure shows when it is read."""
         self._settling = self._settling or asyncio.create_task(self._settle())
         await asyncio.wait([self._settling], timeout=timeout)
+
+    def hurry(self) -> None:
+        """The listener is waiting for the whole take."""
+        self._hurried = True
+        self.stream.hurry()
 
     def cancel(self) -> None:
         self.stream.cancel()
@@ -97,6 +102,8 @@ class Take:
             for attempt in range(self._direction.max_retries + 1):
                 if attempt:
                     self.stream = self._submit(attempt)
+                    if self._hurried:
+                        self.stream.hurry()
                 await self.stream.wait_finished()
                 capped = self.stream.request.max_patches == self._direction.max_patches
                 if self.heard or capped or self.stream.finish_reason != "length":
@@ -142,8 +149,7 @@ class Takes:
     async def first(self) -> Take:
         line = await anext(self._lines)
         self._session.pool.check_capacity()
-        # A buffered take must run to its end unread, as look-ahead does.
-        return self._start(line, 0, 0.01 if self._direction.buffered else 0.0)
+        return self._start(line, 0, 0.0)
 
     def run_ahead(self) -> None:
         """Called once the first audio is out, so that a book's comes as soon as a sentence's."""

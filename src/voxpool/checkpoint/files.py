@@ -20,6 +20,8 @@ def local_folder(model: str | os.PathLike[str]) -> Path | None:
         return DEMO
     path = Path(os.path.expanduser(model))
     if model and os.path.isdir(path):
+        if re.search("[\ud800-\udfff]", str(path.absolute())):
+            raise CheckpointError(f"The path {str(path)!r} is not valid UTF-8, so PyTorch cannot open it. Rename it.")
         return path.absolute()
     if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not os.path.exists(path):
         return None

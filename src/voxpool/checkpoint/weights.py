@@ -21,7 +21,10 @@ def read_tensors(file: Path, content: bytes | None = None) -> dict[str, Tensor]:
             return safetensors.torch.load_file(file) if content is None else safetensors.torch.load(content)
         mapped = content is None and zipfile.is_zipfile(file)
         loaded = torch.load(file if content is None else io.BytesIO(content), "cpu", weights_only=True, mmap=mapped)
-        return {name: value for name, value in loaded.get("state_dict", loaded).items() if isinstance(value, Tensor)}
+        tensors = {str(name): t for name, t in loaded.get("state_dict", loaded).items() if isinstance(t, Tensor)}
+        if any(t.is_meta or t.is_quantized or t.is_complex() or t.layout != torch.strided for t in tensors.values()):
+            raise ValueError("its tensors are not plain dense ones")
+        return tensors
     except CheckpointError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything

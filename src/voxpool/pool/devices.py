@@ -2,11 +2,11 @@
 
 import re
 import subprocess
-import sys
 from collections.abc import Iterable
 
 import msgspec
 
+from voxpool.children import module_command
 from voxpool.errors import ConfigError
 from voxpool.hardware import Machine
 
@@ -36,7 +36,7 @@ def expand_all(machine: Machine) -> list[str]:
 
 def probe_machine() -> Machine:
     """Blocks while a subprocess imports torch."""
-    probe = subprocess.run([sys.executable, "-m", "voxpool.runtime.probe"], capture_output=True, check=False)
+    probe = subprocess.run(module_command("voxpool.runtime.probe"), capture_output=True, check=False)
     if probe.returncode:
         cause = probe.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit code {probe.returncode}"
         raise ConfigError(f"PyTorch could not be started: {cause}")

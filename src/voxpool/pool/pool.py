@@ -169,6 +169,7 @@ class Pool:
                 if replica.state == "failed":
                     return
                 await asyncio.sleep(_FIRST_BACKOFF_SECONDS * 2 ** (failures - 1))
+                replica.launch.is_restart = True
                 replica.process = WorkerProcess(replica.launch)
                 replica.restarts += 1
         except asyncio.CancelledError:  # also when the loop closes without `stop`

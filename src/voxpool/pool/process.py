@@ -2,21 +2,21 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 import msgspec
 import zmq
 import zmq.asyncio
 
 from voxpool import protocol
+from voxpool.children import module_command
 from voxpool.config import home
 from voxpool.errors import WorkerDiedError
 
@@ -34,16 +34,20 @@ class WorkerProcess:
         self._launch = launch
         self._silent_seconds = 0.0
 
+    @property
+    def has_ended(self) -> bool:
+        return self._socket.closed
+
     def send(self, command: protocol.Command) -> None:
         """Never waits. What a dying worker misses, the pool sends again to another."""
-        if not self._socket.closed:
+        if not self.has_ended:
             self._socket.send(protocol.encode(command), copy=False)
 
     async def run(self, on_event: Callable[[protocol.Event, memoryview], None]) -> Exception:
         """Start the process and pass on its events. Returns why it ended; however this ends, the process is gone."""
         async with contextlib.AsyncExitStack() as cleanup:
-            short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
-            self._folder = tempfile.mkdtemp(prefix="voxpool-", dir=None if short else "/tmp")
+            fits = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER and tempfile.gettempdir().isascii()
+            self._folder = tempfile.mkdtemp(prefix="voxpool-", dir=None if fits else "/tmp")
             cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
             # The process's shared context is never terminated: that can block while a dead peer's pipe winds down.
             self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
@@ -66,13 +70,14 @@ class WorkerProcess:
         exited: asyncio.Future[Exception] = loop.create_future()
         started: list[subprocess.Popen[bytes] | OSError] = []
         has_started = threading.Event()
+        command = module_command("voxpool.worker", json.dumps(msgspec.structs.asdict(launch)))  # paths may not be UTF-8
+        environment = {**dict.fromkeys(("TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), str(home() / "kernels")), **os.environ}
 
         # Linux kills the worker when the thread that started it ends, so this thread waits for it.
         def parent() -> None:
-            command = [sys.executable, "-m", "voxpool.worker", msgspec.json.encode(launch).decode()]
             try:
                 process = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=2, env=_environment(), start_new_session=True
+                    command, stdin=subprocess.PIPE, stdout=2, env=environment, start_new_session=True
                 )
                 started.append(process)
             except OSError as error:
@@ -110,19 +115,6 @@ class WorkerProcess:
             await asyncio.sleep(_TICK_SECONDS)
             self._silent_seconds += _TICK_SECONDS
         return WorkerDiedError(f"it made no progress for {self.timeout:g} s, and was killed")
-
-
-def _environment() -> dict[str, str]:
-    environment = {
-        "TRITON_CACHE_DIR": str(home() / "kernels"),
-        "CUDA_CACHE_PATH": str(home() / "kernels"),
-        **os.environ,
-    }
-    # The worker must import this very package, even if only `sys.path` led here, and nothing from the working folder.
-    root = str(Path(__file__).parents[2])
-    if not root.endswith("-packages"):
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
-    return environment | {"PYTHONSAFEPATH": "1"}
 
 
 def _describe_exit(code: int) -> str:

@@ -51,6 +51,8 @@ class Replica:
 
     async def call(self, command: Callable[[int], protocol.Command]) -> bytes:
         """Send the command that is made from a fresh id, and wait for its reply."""
+        if self.process.has_ended:
+            raise WorkerDiedError(f"The worker on {self.device} died.")
         call_id = next(self._call_ids)
         reply = self._calls[call_id] = asyncio.Future[bytes]()
         try:

@@ -73,12 +73,16 @@ class PatchStream:
         return ready
 
     async def wait_finished(self) -> None:
-        """Wait for a look-ahead sequence's last patch without reading it. Any other would pause for its reader."""
+        """Wait for the last patch without reading. Only a look-ahead or hurried sequence gets there unread."""
         while not self._ended:
             self._changed.clear()
             await self._changed.wait()
         if self._error:
             raise self._error
+
+    def hurry(self) -> None:
+        """Someone is waiting for all of it: it becomes an ordinary sequence, but one that never pauses."""
+        self._grant(self.request.max_patches)
 
     def cancel(self) -> None:
         if not self._ended and self.send:
@@ -117,6 +121,9 @@ class PatchStream:
     def _extend_credit(self) -> None:
         credit = len(self._patches) - len(self._unread) + self._window
         if self.lookahead or credit - self._credit >= self._window // 2:
-            self._credit, self.lookahead = credit, False
-            if self.send:
-                self.send(protocol.Credit(self.id, credit))
+            self._grant(credit)
+
+    def _grant(self, credit: int) -> None:
+        self._credit, self.lookahead = credit, False
+        if self.send:
+            self.send(protocol.Credit(self.id, credit))

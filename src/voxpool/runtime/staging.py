@@ -37,7 +37,8 @@ class Layout:
 
     @property
     def max_uploads(self) -> int:
-        return self.capacity.step_tokens + self.capacity.step_rows * self.model.receptive_patches
+        """Each position's patch, and for each row its previous patch and its primer."""
+        return self.capacity.step_tokens + self.capacity.step_rows * (1 + self.model.receptive_patches)
 
     @property
     def cached_embeddings(self) -> int:

@@ -44,6 +44,7 @@ def load(
     config: EngineConfig,
     backend: Backend,
     workers_on_device: int = 1,
+    is_restart: bool = False,
     report: Callable[[str], None] = logger.debug,
 ) -> Loaded:
     device = torch.device(backend.device)
@@ -54,7 +55,8 @@ def load(
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     free, total = torch.cuda.mem_get_info()
     # Others may hold part of the card. The context is already missing from `free`, so that estimate errs safe.
-    budget = int(min(config.gpu_memory_utilization * total, free) / workers_on_device) - _DRIVER_BYTES
+    free_share = free if is_restart else free / workers_on_device  # after a restart, its siblings have theirs
+    budget = int(min(config.gpu_memory_utilization * total / workers_on_device, free_share)) - _DRIVER_BYTES
     try:
         return _load(folder, config, backend, budget, report)
     except torch.OutOfMemoryError:

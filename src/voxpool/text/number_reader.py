@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from voxpool.children import module_command
 from voxpool.errors import VoxpoolError
 
 
@@ -43,7 +44,7 @@ class NumberReader:
         if self._process is None:
             # It ends when its input does, so it dies with this process. In its own session, Ctrl-C does not reach it.
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__],
+                module_command(__name__),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

@@ -1,6 +1,7 @@
-"""A worker's life: `python -m voxpool.worker LAUNCH_JSON`, started by the pool."""
+"""A worker's life: the pool starts this module with a `Launch` as JSON."""
 
 import ctypes
+import json
 import logging
 import os
 import signal
@@ -8,7 +9,6 @@ import sys
 import threading
 from pathlib import Path
 
-import msgspec
 import zmq
 
 from voxpool import protocol
@@ -46,7 +46,7 @@ def _serve(launch: protocol.Launch, socket: "zmq.Socket[bytes]") -> None:
     backend = choose_backend(probe(), launch.device, config)
     torch.set_num_threads(max(1, torch.get_num_threads() // launch.workers_on_device))
     with torch.inference_mode():
-        loaded = load(Path(launch.folder), config, backend, launch.workers_on_device, report)
+        loaded = load(Path(launch.folder), config, backend, launch.workers_on_device, launch.is_restart, report)
         worker = Worker(socket, loaded, config)
         socket.send(protocol.encode(protocol.Ready(backend, loaded.max_positions)))
         worker.run()
@@ -55,7 +55,7 @@ def _serve(launch: protocol.Launch, socket: "zmq.Socket[bytes]") -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _die_with_parent()
-    launch = msgspec.json.decode(sys.argv[1], type=protocol.Launch)
+    launch = protocol.Launch(**json.loads(sys.argv[1]))
     socket = zmq.Context().socket(zmq.PAIR)
     socket.hwm = 0  # credits bound what is in transit
     socket.connect(launch.address)

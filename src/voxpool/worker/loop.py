@@ -15,14 +15,20 @@ import zmq
 from voxpool import protocol
 from voxpool.checkpoint.weights import read_tensors
 from voxpool.config import EngineConfig
-from voxpool.errors import VoxpoolError
+from voxpool.errors import CheckpointError, VoxpoolError
 from voxpool.model.lora import Adapter
 from voxpool.runtime.runner import STEPS_IN_FLIGHT, LaunchedStep
 from voxpool.runtime.startup import Loaded
 from voxpool.scheduler.scheduler import Scheduler
 
-_HEARTBEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 0.5
 _LAUNCH_MARGIN_SECONDS = 0.004  # to plan and launch the largest step
+
+
+def _use_own_stream(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream())
 
 
 class Worker:
@@ -33,9 +39,7 @@ class Worker:
         self._adapters: dict[int, Adapter] = {}
         self._dropped_adapters: set[int] = set()
         # Clips and adapters are prepared on another thread and CUDA stream, so that running streams don't wait.
-        self._side_thread = ThreadPoolExecutor(1)
-        on_gpu = loaded.encoder.device.type == "cuda"
-        self._side_stream = torch.cuda.Stream() if on_gpu else None
+        self._side_thread = ThreadPoolExecutor(1, initializer=_use_own_stream, initargs=(loaded.encoder.device,))
         self._side_jobs: deque[tuple[int, Future[bytes]]] = deque()
         self._step_began = self._step_seconds = self._last_sent = 0.0
         self._sent_load = protocol.Load()
@@ -123,7 +127,7 @@ class Worker:
 
     def _start_side_job(self, call_id: int, job: Callable[..., bytes], command: protocol.Command) -> None:
         def run() -> bytes:
-            with torch.inference_mode(), torch.cuda.stream(self._side_stream):
+            with torch.inference_mode():
                 return job(command)
 
         self._side_jobs.append((call_id, self._side_thread.submit(run)))
@@ -146,5 +150,8 @@ class Worker:
         assert self._config.lora_config is not None
         tensors = read_tensors(Path(command.file_name), command.weights)
         sites, max_rank = self._runner.model.adapter_sites, self._config.lora_config.max_lora_rank
-        self._adapters[command.adapter] = Adapter(tensors, command.alpha, sites, max_rank)
+        try:
+            self._adapters[command.adapter] = Adapter(tensors, command.alpha, sites, max_rank)
+        except RuntimeError as error:  # this touches only host memory, and every worker has the same file
+            raise CheckpointError(f"its tensors cannot be read: {error}") from None
         return b""
