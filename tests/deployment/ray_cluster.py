@@ -32,7 +32,9 @@ def environment(folder):
         folder,
         VOXPOOL_API_KEY="test-key",
         OMP_NUM_THREADS="1",
-        HOME=str(folder),  # Ray writes a token there
+        HOME=str(folder),
+        RAY_AUTH_MODE="token",  # or `serve deploy` sends none
+        RAY_AUTH_TOKEN="test-token",
         RAY_TMPDIR=str(folder),
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
