@@ -12,11 +12,13 @@ from tests.support.checkpoints import (
     PROJECTIONS,
     add_outlier_channels,
     rewrite_checkpoint,
+    round_to_int8,
     write_adapter,
     write_merged,
 )
 from tests.support.engine import LocalEngine, relative_error
 from voxpool import CheckpointError, LoRAConfig
+from voxpool.checkpoint.adapter import read_adapter
 from voxpool.checkpoint.files import DEMO
 from voxpool.request import noise_key
 
@@ -30,7 +32,7 @@ TEXT = "Good morning to you."
     ("device", "settings", "tolerance"),
     [
         ("cpu", {}, 1e-4),
-        ("cpu", {"quantization": "int8"}, 3e-2),
+        ("cpu", {"quantization": "int8"}, 1e-4),
         pytest.param("cuda:0", {}, 3e-2, marks=pytest.mark.gpu),
         pytest.param("cuda:0", {"quantization": "int8"}, 3e-2, marks=pytest.mark.gpu),
         pytest.param("cuda:0", {"dtype": "float16", "kernels": "torch"}, 3e-2, marks=pytest.mark.gpu),
@@ -40,13 +42,15 @@ TEXT = "Good morning to you."
 def test_adapters_and_the_base_model_share_a_batch_and_each_equals_its_merged_weights(
     tmp_path, device, settings, tolerance
 ):
+    # With weights that int8 holds exactly, only the adapters are on trial.
+    model = rewrite_checkpoint(tmp_path / "model", DEMO, round_to_int8) if "quantization" in settings else DEMO
     folders = {
-        0: write_adapter(tmp_path / "lm", DEMO, 8, dit=False, strength=0.1),
-        1: write_adapter(tmp_path / "dit", DEMO, 32, seed=1),
-        2: write_adapter(tmp_path / "all", DEMO, 16, seed=2, modules=ATTENTION + MLP + PROJECTIONS),
+        0: write_adapter(tmp_path / "lm", model, 8, dit=False, strength=0.1),
+        1: write_adapter(tmp_path / "dit", model, 32, seed=1),
+        2: write_adapter(tmp_path / "all", model, 16, seed=2, modules=ATTENTION + MLP + PROJECTIONS),
     }
     small = {"max_num_seqs": 8, "num_kvcache_blocks": 16, "max_num_batched_tokens": 64}
-    engine = LocalEngine(DEMO, device, lora_config=EVERYWHERE, **small, **settings)  # fewer slots than adapters
+    engine = LocalEngine(model, device, lora_config=EVERYWHERE, **small, **settings)  # fewer slots than adapters
     for key, folder in folders.items():
         engine.load_adapter(key, folder)
     prompt = engine.run([engine.request(TEXT, 9, 4)])[0].latents.tobytes()
@@ -58,7 +62,7 @@ def test_adapters_and_the_base_model_share_a_batch_and_each_equals_its_merged_we
         key: np.concatenate([take.latents for take in takes[index :: len(keys)]]) for index, key in enumerate(keys)
     }
     for key in keys:
-        merged = DEMO if key is None else write_merged(tmp_path / f"merged {key}", DEMO, folders[key])
+        merged = model if key is None else write_merged(tmp_path / f"merged {key}", model, folders[key])
         plain = LocalEngine(merged, device, **small, **settings | {"quantization": None})
         expected = np.concatenate([take.latents for take in plain.run(requests)])
         assert relative_error(actual[key], expected) < tolerance
@@ -124,6 +128,12 @@ def test_prefixed_and_compiled_keys_in_a_pickle(lora_engine, tmp_path, prefix):
         lora_engine.run([lora_engine.request(TEXT, 0, 1)], adapters=[key])[0] for key in ("plain", prefix)
     )
     assert relative_error(prefixed.latents, plain.latents) < 1e-5
+
+
+def test_alpha_may_be_called_lora_alpha(tmp_path):
+    folder = write_adapter(tmp_path / "adapter", DEMO, 8)
+    (folder / "lora_config.json").write_text(json.dumps({"lora_config": {"r": 8, "lora_alpha": 24}}))
+    assert read_adapter(folder).alpha == 24
 
 
 def test_unusable_adapters_say_why(lora_engine, tiny, tmp_path):

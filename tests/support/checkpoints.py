@@ -7,6 +7,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from voxpool.ops.operands import Quantized
+
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP = ("gate_proj", "up_proj", "down_proj")
 PROJECTIONS = ("enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj", "fusion_concat_proj")
@@ -84,3 +86,11 @@ def add_outlier_channels(weights):
             "up_proj.weight",
             column=column,
         )
+
+
+def round_to_int8(weights):
+    for name, weight in weights.items():
+        if ".layers." in name and weight.ndim == 2:
+            weight.copy_(Quantized.int8(weight, torch.float32).dense())
+        elif name.endswith("layernorm.weight"):  # an outlying gain would move into the weights first
+            weight.clamp_(-1.9 * weight.abs().median(), 1.9 * weight.abs().median())

@@ -36,7 +36,7 @@ def _read_alpha(path: Path) -> float | None:
         return None
     content = read_json(path)
     settings = content.get("lora_config", content)
-    alpha = settings.get("alpha") if isinstance(settings, dict) else None
+    alpha = settings.get("alpha", settings.get("lora_alpha")) if isinstance(settings, dict) else None
     if not isinstance(alpha, int | float) or not math.isfinite(alpha):
         raise CheckpointError(f"{path} must give lora_config.alpha as a number.")
     return float(alpha)
