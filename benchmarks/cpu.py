@@ -47,7 +47,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 4])
-    parser.add_argument("--patches", type=int, default=16)
+    parser.add_argument("--patches", type=int, default=8)
     parser.add_argument("--official-dtypes", nargs="*", default=["float32", "bfloat16"])
     args = parser.parse_args()
     asyncio.run(ours(args.model, args.streams, args.patches))

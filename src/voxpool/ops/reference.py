@@ -80,6 +80,8 @@ class Ops:
                 scales = x.scales[:, None], weight.scales[None]
                 return torch._scaled_mm(x.values, weight.values.T, *scales, out_dtype=dtype, use_fast_accum=True)
         x, weight = (matrix.dense() if isinstance(matrix, Quantized) else matrix for matrix in (x, weight))
+        if x.is_cpu and x.dtype == torch.float32 and weight.numel() >= 1 << 20 and torch.backends.mkldnn.is_available():
+            return F.linear(x.to_mkldnn(), weight).to_dense()  # for a few rows, oneDNN is far faster than BLAS
         if dtype == x.dtype:
             return F.linear(x, weight)
         return torch.mm(x, weight.T, out_dtype=dtype) if x.is_cuda else F.linear(x.to(dtype), weight.to(dtype))
