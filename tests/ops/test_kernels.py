@@ -71,6 +71,7 @@ def test_the_releases_products_with_every_tile(ops, columns, depth, int8):
         check_products(ops, draw(rows, depth, dtype=torch.bfloat16), weight)
 
 
+@pytest.mark.gpu
 @needs_fp8
 @pytest.mark.parametrize("rows", [5, 22, 176, 700, 4224])
 def test_fp8(ops, rows):
