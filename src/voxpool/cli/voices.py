@@ -10,7 +10,6 @@ from voxpool.api.voice_store import VoiceStore, check_name
 from voxpool.api.voices import BUILTIN_VOICES, check_source, voice_from_clip, voices_folder
 from voxpool.cli import options
 from voxpool.config import EngineConfig
-from voxpool.errors import InvalidRequestError
 
 app = typer.Typer(help="Save, list and remove voices.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -19,7 +18,6 @@ app = typer.Typer(help="Save, list and remove voices.", no_args_is_help=True, ri
 def add(
     name: str,
     clip: Annotated[Path | None, typer.Argument(help="A recording, best of 5 to 20 seconds.")] = None,
-    reference: Annotated[Path | None, typer.Option("--reference", "--audio", help="The same as CLIP.")] = None,
     transcript: Annotated[str | None, typer.Option(help="What the clip says. Only VoxCPM2 can do without.")] = None,
     description: Annotated[str | None, typer.Option(help="In place of a clip: 'an old man' (VoxCPM2).")] = None,
     seed: options.Seed = None,
@@ -32,9 +30,6 @@ def add(
 ) -> None:
     """Save a voice from a clip or a description, in place of any with that name. Only a description loads the model."""
     store, name = VoiceStore(voices_folder(voices_dir)), check_name(name)
-    if clip and reference:
-        raise InvalidRequestError("Give one clip.")
-    clip = clip or reference
     check_source(clip, transcript, description)
     verb = "Replaced" if store.stamp(name) else "Saved"
     if clip:

@@ -6,7 +6,8 @@ from pathlib import Path
 import tokenizers
 
 from voxpool.checkpoint.files import read_json
-from voxpool.errors import CheckpointError, InvalidRequestError
+from voxpool.errors import CheckpointError
+from voxpool.text.cleanup import require_unicode
 
 
 class Tokenizer:
@@ -32,9 +33,6 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Runs of white space count as one space."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"The text has a lone surrogate at character {error.start}.") from None
+        require_unicode(text)
         pieces = self._bpe.encode(" ".join(text.split()), add_special_tokens=False).ids
         return [token for piece in pieces for token in self._chinese_words.get(piece, (piece,))]
