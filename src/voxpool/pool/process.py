@@ -71,7 +71,11 @@ class WorkerProcess:
         started: list[subprocess.Popen[bytes] | OSError] = []
         has_started = threading.Event()
         command = module_command("voxpool.worker", json.dumps(msgspec.structs.asdict(launch)))  # paths may not be UTF-8
-        environment = {**dict.fromkeys(("TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), str(home() / "kernels")), **os.environ}
+        environment = {
+            **dict.fromkeys(("TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), str(home() / "kernels")),
+            "OMP_WAIT_POLICY": "PASSIVE",  # threads that spin make a CPU worker ten times slower beside other work
+            **os.environ,
+        }
 
         # Linux kills the worker when the thread that started it ends, so this thread waits for it.
         def parent() -> None:
