@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from voxpool.checkpoint.config import ModelConfig
 from voxpool.model.linear import Builder
-from voxpool.model.vae import AudioDecoder, AudioEncoder
+from voxpool.model.vae import VAEDecoder, VAEEncoder
 from voxpool.model.voxcpm import SpeechModel
 from voxpool.ops.reference import Ops
 
@@ -52,7 +52,7 @@ def write(source: Path, out: Path, tokenizer: Path | None = None) -> None:
     config, weights, vae = ModelConfig.read(out), RandomWeights(torch.bfloat16), RandomWeights(torch.float32)
     torch.manual_seed(0)
     SpeechModel(Builder(weights, Ops(), torch.bfloat16), config, 16, 10)
-    AudioDecoder(vae, config, Ops(), torch.float32), AudioEncoder(vae, config)
+    VAEDecoder(vae, config, Ops(), torch.float32), VAEEncoder(vae, config)
     if boundaries := config.audio_vae_config.sr_bin_boundaries:
         vae.tensors["decoder.sr_bin_boundaries"] = torch.tensor(boundaries, dtype=torch.int32)
     save_file(weights.tensors, out / "model.safetensors")

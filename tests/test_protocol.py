@@ -17,11 +17,11 @@ commands = st.one_of(
     st.builds(protocol.LoadAdapter, ints, ints, st.text(), st.binary(), st.none() | floats),
     st.builds(protocol.DropAdapter, ints),
 )
-failures = st.builds(protocol.Failure, st.text(), st.text())
+reports = st.builds(protocol.ErrorReport, st.text(), st.text())
 events = st.one_of(
     st.builds(protocol.Starting, st.text()),
-    st.builds(protocol.Crashed, failures),
-    st.builds(protocol.Reply, ints, st.binary() | failures),
+    st.builds(protocol.Crashed, reports),
+    st.builds(protocol.Reply, ints, st.binary() | reports),
     st.builds(protocol.Step, st.builds(protocol.Load, ints), st.lists(ints), st.just(["more"]), st.lists(st.binary())),
 )
 seeded = settings(max_examples=200, derandomize=True, deadline=None)
@@ -44,7 +44,7 @@ def test_a_damaged_message_is_a_command_or_a_decoding_error(command, at, junk):
 
 def test_errors_keep_their_kind_and_cause():
     def carried(error):
-        return protocol.decode_event(protocol.encode(protocol.Crashed(protocol.Failure.of(error)))).failure.error()
+        return protocol.decode_event(protocol.encode(protocol.Crashed(protocol.ErrorReport.of(error)))).report.error()
 
     known, unknown = carried(CheckpointError("a file named \udcff")), carried(MemoryError("CUDA out of memory"))
     assert isinstance(known, CheckpointError) and str(known).startswith("a file named")

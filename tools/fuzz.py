@@ -13,7 +13,7 @@ import msgspec
 
 with atheris.instrument_imports(include=["voxpool", "zipfile", "json"]):
     from voxpool import protocol
-    from voxpool.api.sequences import checked_latents
+    from voxpool.api.arguments import checked_latents
     from voxpool.api.voice_store import VoiceStore
     from voxpool.checkpoint.config import ModelConfig
     from voxpool.checkpoint.files import DEMO

@@ -13,6 +13,12 @@ class UnknownVoiceError(InvalidRequestError):
     """No saved or built-in voice has that name."""
 
 
+class UnknownPromptError(InvalidRequestError, KeyError):
+    """No prompt has that id. Also a `KeyError`, which is what nano-vllm-voxcpm's `remove_prompt` raises."""
+
+    __str__ = InvalidRequestError.__str__
+
+
 class ConfigError(VoxpoolError, ValueError):
     """The settings are invalid, or this machine cannot meet them."""
 

@@ -60,12 +60,12 @@ class DropAdapter(Message):
     adapter: int
 
 
-class Failure(msgspec.Struct, array_like=True):
+class ErrorReport(msgspec.Struct, array_like=True):
     kind: str
     message: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "ErrorReport":
         message = str(error) if isinstance(error, errors.VoxpoolError) else f"{type(error).__name__}: {error}"
         return cls(type(error).__name__, message.encode(errors="backslashreplace").decode())  # a path may not be UTF-8
 
@@ -84,12 +84,12 @@ class Ready(Message):
 
 
 class Crashed(Message):
-    failure: Failure
+    report: ErrorReport
 
 
 class Reply(Message):
     id: int
-    result: bytes | Failure
+    result: bytes | ErrorReport
 
 
 class Load(msgspec.Struct, array_like=True):

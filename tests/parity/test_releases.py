@@ -7,7 +7,7 @@ import torch
 
 from voxpool.checkpoint.config import ModelConfig
 from voxpool.model.linear import Builder
-from voxpool.model.vae import AudioDecoder, AudioEncoder
+from voxpool.model.vae import VAEDecoder, VAEEncoder
 from voxpool.model.voxcpm import SpeechModel
 from voxpool.ops.reference import Ops
 from voxpool.text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def listed(path):
 def test_the_loader_expects_exactly_the_published_tensors(releases, name):
     config, weights, vae = ModelConfig.read(releases / name), RecordedWeights(), RecordedWeights()
     SpeechModel(Builder(weights, Ops(), torch.float32), config, 64, 10)
-    AudioDecoder(vae, config, Ops(), torch.float32), AudioEncoder(vae, config)
+    VAEDecoder(vae, config, Ops(), torch.float32), VAEEncoder(vae, config)
     assert weights.shapes == listed(releases / name / "model_tensors.tsv")
     assert vae.shapes == listed(releases / name / "audiovae_tensors.tsv")
 

@@ -6,20 +6,20 @@ import os
 from voxpool.api.session import Session
 from voxpool.checkpoint.adapter import read_adapter
 from voxpool.errors import CheckpointError, InvalidRequestError
-from voxpool.pool.stream import Adapter
+from voxpool.pool.stream import AdapterHandle
 
 
 class AdapterRegistry:
     """A live request holds on to its adapter, and so finishes with it even if the name is removed or reused."""
 
     def __init__(self) -> None:
-        self._adapters: dict[str, Adapter] = {}
+        self._adapters: dict[str, AdapterHandle] = {}
         self._loading: set[str] = set()
 
     def names(self) -> list[str]:
         return sorted(self._adapters)
 
-    def get(self, name: str) -> Adapter:
+    def get(self, name: str) -> AdapterHandle:
         if not isinstance(name, str) or name not in self._adapters:
             raise InvalidRequestError(f"LoRA {name!r} is not registered.")
         return self._adapters[name]

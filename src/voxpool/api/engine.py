@@ -10,9 +10,10 @@ from contextlib import aclosing
 from typing import Any
 
 from voxpool.api.adapters import AdapterRegistry
+from voxpool.api.arguments import checked_conditioning, checked_number, checked_seed, checked_style
 from voxpool.api.clips import ClipEncoder, Role
 from voxpool.api.narration import Narration
-from voxpool.api.sequences import Conditioning, checked_conditioning, checked_number, checked_seed, checked_style
+from voxpool.api.sequences import Conditioning
 from voxpool.api.session import Session, start_session
 from voxpool.api.stream import AsyncSpeech, Progress, Waveform
 from voxpool.api.takes import Direction, LookAhead, Takes, segment_seconds
@@ -21,7 +22,7 @@ from voxpool.api.voices import Audio, VoiceLibrary, voices_folder
 from voxpool.audio.tempo import check_speed
 from voxpool.checkpoint.files import local_folder
 from voxpool.config import EngineConfig
-from voxpool.errors import InvalidRequestError, WorkerDiedError
+from voxpool.errors import InvalidRequestError, UnknownPromptError, WorkerDiedError
 from voxpool.pool.devices import Devices, parse_devices
 from voxpool.pool.pool import Pool
 from voxpool.text.number_reader import NumberReader
@@ -43,11 +44,8 @@ class AsyncVoxCPM:
         self._pool: Pool | None = None
         self._clips, self._adapters = ClipEncoder(), AdapterRegistry()
         self._prompts: dict[str, Conditioning] = {}
-        self._voices, self._numbers, self._look_ahead = (
-            VoiceLibrary(voices_folder(voices_dir)),
-            NumberReader(),
-            LookAhead(),
-        )
+        self._voices = VoiceLibrary(voices_folder(voices_dir))
+        self._numbers, self._look_ahead = NumberReader(), LookAhead()
         weakref.finalize(self, self._numbers.close)
         loop = asyncio.get_running_loop()
         self._starting = loop.create_task(start_session(source, config, parse_devices(devices), self._set_pool))
@@ -235,9 +233,3 @@ class AsyncVoxCPM:
                 raise InvalidRequestError("Give either prompt_id, or prompt_latents with prompt_text.")
             prompt, transcript = self._prompt(prompt_id).prompt, self._prompt(prompt_id).prompt_text
         return checked_conditioning(session.model, prompt, transcript, reference)
-
-
-class UnknownPromptError(InvalidRequestError, KeyError):
-    """Also a `KeyError`, which is what nano-vllm-voxcpm's `remove_prompt` raises."""
-
-    __str__ = InvalidRequestError.__str__

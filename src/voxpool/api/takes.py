@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from voxpool.api.sequences import Conditioning, sequence_request
 from voxpool.api.session import Session
-from voxpool.pool.stream import Adapter, PatchStream
+from voxpool.pool.stream import AdapterHandle, PatchStream
 from voxpool.request import noise_key
 from voxpool.text.duration import estimate_seconds
 from voxpool.text.script import Line
@@ -31,7 +31,7 @@ class Direction:
     temperature: float = 1.0
     cfg_value: float = 2.0
     max_patches: int | None = None
-    adapter: Adapter | None = None
+    adapter: AdapterHandle | None = None
     style: str | None = None
     speed: float = 1.0
     split: bool = True

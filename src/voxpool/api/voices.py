@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from voxpool.api.arguments import checked_style
 from voxpool.api.clips import Role, clip_samples, whole_patches
-from voxpool.api.sequences import Conditioning, checked_style, sequence_request
+from voxpool.api.sequences import Conditioning, sequence_request
 from voxpool.api.session import Session
 from voxpool.api.voice_store import MAX_AUDIO_BYTES, Stamp, Voice, VoiceStore, check_name
 from voxpool.audio.decode import decode_audio

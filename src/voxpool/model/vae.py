@@ -61,7 +61,7 @@ class _Upsampling:
     units: list[ResidualUnit]
 
 
-class AudioDecoder:
+class VAEDecoder:
     def __init__(self, weights: Weights, config: ModelConfig, ops: Ops, dtype: torch.dtype) -> None:
         vae = config.audio_vae_config
         self.ops, self.dtype, self.device = ops, dtype, weights.device
@@ -134,7 +134,7 @@ class _Strided:
         return F.linear(windows.flatten(2), self.kernel.flatten(1), self.bias)
 
 
-class AudioEncoder:
+class VAEEncoder:
     """Always float32 and plain PyTorch: it runs once a voice, not once a patch."""
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:

@@ -17,8 +17,8 @@ from voxpool.checkpoint.config import ModelConfig
 from voxpool.config import EngineConfig
 from voxpool.errors import InvalidRequestError, OverloadedError, WorkerDiedError
 from voxpool.pool.process import WorkerProcess
-from voxpool.pool.replica import Replica
-from voxpool.pool.stream import Adapter, PatchStream
+from voxpool.pool.seat import Seat
+from voxpool.pool.stream import AdapterHandle, PatchStream
 from voxpool.request import SequenceRequest
 
 logger = logging.getLogger("voxpool")
@@ -41,36 +41,36 @@ class Pool:
         self.max_positions = 0  # of one sequence; known when ready
         self._model, self._config, self._report = model, config, report
         settings = config.model_dump_json()
-        self._replicas = [Replica(protocol.Launch("", str(folder), d, devices.count(d), settings)) for d in devices]
+        self._seats = [Seat(protocol.Launch("", str(folder), d, devices.count(d), settings)) for d in devices]
         self._homeless: dict[int, PatchStream] = {}  # while no worker is ready
-        self._adapters: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
+        self._adapters: weakref.WeakValueDictionary[int, AdapterHandle] = weakref.WeakValueDictionary()
         self._ids = itertools.count()
         self._failure: Exception | None = None
         self._state_changed = asyncio.Event()
-        self._supervisors = [asyncio.ensure_future(self._supervise(replica)) for replica in self._replicas]
+        self._supervisors = [asyncio.ensure_future(self._supervise(seat)) for seat in self._seats]
 
     async def wait_for_ready(self) -> None:
-        await self._wait_until(lambda: all(replica.state != "starting" for replica in self._replicas))
+        await self._wait_until(lambda: all(seat.state != "starting" for seat in self._seats))
 
     async def stop(self) -> None:
         self._fail(WorkerDiedError("The engine was stopped."))
         await asyncio.wait(self._supervisors)
 
     def stats(self) -> list[dict[str, Any]]:
-        return [replica.stats() for replica in self._replicas]
+        return [seat.stats() for seat in self._seats]
 
     def check_capacity(self) -> None:
         """Refuse a new request if the queue is full. `submit` does not, so that an accepted text gets to its end."""
         if (limit := self._config.max_queued_requests) is None:
             return
-        groups = (self._homeless, *(replica.streams for replica in self._replicas))
+        groups = (self._homeless, *(seat.streams for seat in self._seats))
         slots = self._config.max_num_seqs * len(self._ready())
         if sum(map(len, groups)) < slots + limit:  # the usual case, without looking at each stream
             return
         if sum(not stream.lookahead for streams in groups for stream in streams.values()) >= slots + limit:
             raise OverloadedError(f"The queue is full: max_queued_requests is {limit}. Try again shortly.")
 
-    def submit(self, request: SequenceRequest, adapter: Adapter | None = None) -> PatchStream:
+    def submit(self, request: SequenceRequest, adapter: AdapterHandle | None = None) -> PatchStream:
         """The caller must read the stream to its end, or cancel it."""
         if self._failure:
             raise WorkerDiedError(str(self._failure))
@@ -86,45 +86,43 @@ class Pool:
         """Latents from float32 samples at the encoder's rate, in whole patches."""
         for deaths in itertools.count(1):
             await self._wait_until(lambda: bool(self._ready()))
-            replica = min(self._ready(), key=lambda replica: replica.busyness)
+            seat = min(self._ready(), key=lambda seat: seat.busyness)
             try:
-                return await replica.call(lambda call_id: protocol.EncodeAudio(call_id, samples))
+                return await seat.call(lambda call_id: protocol.EncodeAudio(call_id, samples))
             except WorkerDiedError:
                 if deaths == _MAX_DEATHS:
                     break
         raise WorkerDiedError(f"{_MAX_DEATHS} workers died while they encoded this audio.")
 
-    async def load_adapter(self, files: AdapterFiles) -> Adapter:
+    async def load_adapter(self, files: AdapterFiles) -> AdapterHandle:
         """On every worker or on none: if this fails, nothing refers to the adapter, and so all workers drop it."""
         await self._wait_until(lambda: bool(self._ready()))
-        adapter = Adapter(next(self._ids), files)
+        adapter = AdapterHandle(next(self._ids), files)
         self._adapters[adapter.id] = adapter
         drop = weakref.finalize(adapter, self._drop_adapter_soon, asyncio.get_running_loop(), adapter.id)
         drop.atexit = False
         try:
-            await asyncio.gather(*(self._send_adapter(replica, adapter) for replica in self._ready()))
+            await asyncio.gather(*(self._send_adapter(seat, adapter) for seat in self._ready()))
         except BaseException:
             del self._adapters[adapter.id]
             drop()
             raise
         return adapter
 
-    async def _send_adapter(self, replica: Replica, adapter: Adapter) -> None:
+    async def _send_adapter(self, seat: Seat, adapter: AdapterHandle) -> None:
         file = adapter.files
-        await replica.call(
-            lambda call: protocol.LoadAdapter(call, adapter.id, file.file_name, file.weights, file.alpha)
-        )
+        await seat.call(lambda call: protocol.LoadAdapter(call, adapter.id, file.file_name, file.weights, file.alpha))
 
     def _drop_adapter_soon(self, loop: asyncio.AbstractEventLoop, adapter_id: int) -> None:
         def drop() -> None:
-            for replica in self._ready():
-                replica.process.send(protocol.DropAdapter(adapter_id))
+            for seat in self._ready():
+                seat.process.send(protocol.DropAdapter(adapter_id))
 
         if not loop.is_closed():
             loop.call_soon_threadsafe(drop)
 
-    def _ready(self) -> list[Replica]:
-        return [replica for replica in self._replicas if replica.state == "ready"]
+    def _ready(self) -> list[Seat]:
+        return [seat for seat in self._seats if seat.state == "ready"]
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not self._failure and not condition():
@@ -139,89 +137,87 @@ class Pool:
             return
         request = stream.request
         voice = hash((request.reference, request.prompt)) if request.reference or request.prompt else None
-        least = min(replica.busyness for replica in ready)
-        holders = [replica for replica in ready if replica.holds(voice) and replica.busyness <= least * _VOICE_AFFINITY]
-        min(holders or ready, key=lambda replica: replica.busyness).take(stream, voice)
+        least = min(seat.busyness for seat in ready)
+        holders = [seat for seat in ready if seat.holds(voice) and seat.busyness <= least * _VOICE_AFFINITY]
+        min(holders or ready, key=lambda seat: seat.busyness).take(stream, voice)
 
     def _forget(self, stream: PatchStream) -> None:
-        for streams in (self._homeless, *(replica.streams for replica in self._replicas)):
+        for streams in (self._homeless, *(seat.streams for seat in self._seats)):
             streams.pop(stream.id, None)
 
-    async def _supervise(self, replica: Replica) -> None:
+    async def _supervise(self, seat: Seat) -> None:
         failures = 0
         try:
             while True:
-                began, replica.has_served = time.monotonic(), False
+                began, seat.has_served = time.monotonic(), False
                 try:
-                    error = await replica.process.run(partial(self._on_event, replica))
+                    error = await seat.process.run(partial(self._on_event, seat))
                 except OSError as cause:
                     error = WorkerDiedError(f"it could not be started ({cause})")
-                if replica.state == "starting":
+                if seat.state == "starting":
                     plain = isinstance(error, WorkerDiedError)
                     return self._fail(
-                        WorkerDiedError(f"The worker on {replica.device} did not start: {error}.") if plain else error
+                        WorkerDiedError(f"The worker on {seat.device} did not start: {error}.") if plain else error
                     )
-                healthy = replica.has_served or (
-                    replica.state == "ready" and time.monotonic() - began > _HEALTHY_SECONDS
-                )
+                healthy = seat.has_served or (seat.state == "ready" and time.monotonic() - began > _HEALTHY_SECONDS)
                 failures = 1 if healthy else failures + 1
-                self._on_death(replica, error, give_up=failures >= _MAX_FAILURES)
-                if replica.state == "failed":
+                self._on_death(seat, error, give_up=failures >= _MAX_FAILURES)
+                if seat.state == "failed":
                     return
                 await asyncio.sleep(_FIRST_BACKOFF_SECONDS * 2 ** (failures - 1))
-                replica.launch.is_restart = True
-                replica.process = WorkerProcess(replica.launch)
-                replica.restarts += 1
+                seat.launch.is_restart = True
+                seat.process = WorkerProcess(seat.launch)
+                seat.restarts += 1
         except asyncio.CancelledError:  # also when the loop closes without `stop`
             self._fail(WorkerDiedError("The engine was stopped."))
         except Exception as error:
             logger.exception("The pool failed.")
             self._fail(WorkerDiedError(f"The pool failed: {error!r}"))
 
-    def _on_event(self, replica: Replica, event: protocol.Event, audio: memoryview) -> None:
+    def _on_event(self, seat: Seat, event: protocol.Event, audio: memoryview) -> None:
         match event:
             case protocol.Step():
-                replica.on_step(event, audio)
+                seat.on_step(event, audio)
             case protocol.Reply():
-                replica.on_reply(event)
-            case protocol.Starting() if replica.state == "starting":
+                seat.on_reply(event)
+            case protocol.Starting() if seat.state == "starting":
                 self._report(event.stage)
             case protocol.Ready():
-                logger.info("Worker %s is ready on %s", replica.process.pid, event.backend)
-                if event.backend.reasons and replica.state == "starting":
+                logger.info("Worker %s is ready on %s", seat.process.pid, event.backend)
+                if event.backend.reasons and seat.state == "starting":
                     logger.warning("Running on %s", event.backend)
-                replica.device = event.backend.device
-                replica.launch.device = event.backend.device  # a GPU that has failed must not become the CPU
-                default = _CPU_TIMEOUT_SECONDS if replica.device == "cpu" else _GPU_TIMEOUT_SECONDS
-                replica.process.timeout = self._config.worker_timeout or default
+                seat.device = event.backend.device
+                seat.launch.device = event.backend.device  # a GPU that has failed must not become the CPU
+                default = _CPU_TIMEOUT_SECONDS if seat.device == "cpu" else _GPU_TIMEOUT_SECONDS
+                seat.process.timeout = self._config.worker_timeout or default
                 self.max_positions = event.max_positions
-                replica.opening = asyncio.ensure_future(self._open(replica))
+                seat.opening = asyncio.ensure_future(self._open(seat))
 
-    async def _open(self, replica: Replica) -> None:
+    async def _open(self, seat: Seat) -> None:
         """Give a new process every adapter, also those that are registered meanwhile, and then its streams."""
         sent: set[int] = set()
         while missing := set(self._adapters) - sent:
             sent.add(adapter_id := min(missing))
             try:
-                await self._send_adapter(replica, self._adapters[adapter_id])
+                await self._send_adapter(seat, self._adapters[adapter_id])
             except ValueError:
                 continue  # its registration is failing on the other workers too
-        replica.state = "ready"
+        seat.state = "ready"
         self._state_changed.set()
         while self._homeless:
             self._route(self._homeless.pop(next(iter(self._homeless))))
 
-    def _on_death(self, replica: Replica, error: Exception, give_up: bool) -> None:
-        cause = f"The worker on {replica.device} (pid {replica.process.pid}) died: {str(error).rstrip('.')}."
+    def _on_death(self, seat: Seat, error: Exception, give_up: bool) -> None:
+        cause = f"The worker on {seat.device} (pid {seat.process.pid}) died: {str(error).rstrip('.')}."
         sequel = f"That is {_MAX_FAILURES} failures in a row, so it stays down." if give_up else "Restarting it."
         logger.error("%s %s", cause, sequel)
-        for stream in replica.vacate("failed" if give_up else "restarting", cause):
+        for stream in seat.vacate("failed" if give_up else "restarting", cause):
             stream.deaths += 1
             if stream.deaths >= _MAX_DEATHS:
                 stream.end(WorkerDiedError(f"This request was on {_MAX_DEATHS} workers that died. {cause}"))
             else:
                 self._route(stream)
-        if all(replica.state == "failed" for replica in self._replicas):
+        if all(seat.state == "failed" for seat in self._seats):
             self._fail(WorkerDiedError(f"No worker is left. {cause} {sequel}"))
 
     def _fail(self, error: Exception) -> None:
@@ -230,8 +226,8 @@ class Pool:
             return
         self._failure = error
         orphans = list(self._homeless.values())
-        for replica, supervisor in zip(self._replicas, self._supervisors, strict=True):
-            orphans += replica.vacate("failed" if replica.state == "failed" else "stopped", str(error))
+        for seat, supervisor in zip(self._seats, self._supervisors, strict=True):
+            orphans += seat.vacate("failed" if seat.state == "failed" else "stopped", str(error))
             if supervisor is not asyncio.current_task():
                 supervisor.cancel()
         for stream in orphans:

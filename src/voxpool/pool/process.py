@@ -108,7 +108,7 @@ class WorkerProcess:
             self._silent_seconds = 0.0
             event = protocol.decode_event(frames[0].buffer)
             if isinstance(event, protocol.Crashed):
-                return event.failure.error()
+                return event.report.error()
             on_event(event, frames[-1].buffer)
             await asyncio.sleep(0)  # a backlog must not keep the readers from running
             frames = await self._socket.recv_multipart(copy=False)

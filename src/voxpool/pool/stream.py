@@ -18,7 +18,7 @@ _FAULTS = {"not finite": "values that are not finite", "silent": "nothing but di
 
 
 @dataclass(frozen=True, eq=False)
-class Adapter:
+class AdapterHandle:
     """Workers keep an adapter for as long as anything refers to this."""
 
     id: int
@@ -32,7 +32,7 @@ class PatchStream:
         self,
         stream_id: int,
         request: SequenceRequest,
-        adapter: Adapter | None,
+        adapter: AdapterHandle | None,
         window: int,
         on_end: Callable[["PatchStream"], None],
     ) -> None:

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from voxpool.model.noise import patch_noise
-from voxpool.model.vae import AudioDecoder
+from voxpool.model.vae import VAEDecoder
 from voxpool.model.voxcpm import SpeechModel
 from voxpool.ops.operands import Span, TokenBatch
 from voxpool.runtime.graphs import Stage, bucket_sizes, round_up
-from voxpool.runtime.staging import Indices, Layout, StagedStep, Stager
+from voxpool.runtime.staging import BufferLayout, Indices, StagedStep, Stager
 from voxpool.scheduler.plan import PAGE_SIZE, StepPlan, StepResult
 
 STEPS_IN_FLIGHT = 2
@@ -23,7 +23,7 @@ STEPS_IN_FLIGHT = 2
 class _HostBuffers:
     """One step's pinned memory, which the device reads and writes until `done`."""
 
-    def __init__(self, layout: Layout, pinned: bool) -> None:
+    def __init__(self, layout: BufferLayout, pinned: bool) -> None:
         def new(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, pin_memory=pinned)
 
@@ -59,7 +59,9 @@ class LaunchedStep:
 class Runner:
     """Owns all state on the device. A step is four stages, each padded to its own size and replayed as a graph."""
 
-    def __init__(self, model: SpeechModel, decoder: AudioDecoder, layout: Layout, graphs: bool, caching: bool) -> None:
+    def __init__(
+        self, model: SpeechModel, decoder: VAEDecoder, layout: BufferLayout, graphs: bool, caching: bool
+    ) -> None:
         self.model, self.decoder, self._layout = model, decoder, layout
         config, capacity, device, ops = model.config, layout.capacity, decoder.device, decoder.ops
         self.stager = Stager(layout, ops.min_span, caching)

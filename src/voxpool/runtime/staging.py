@@ -24,7 +24,7 @@ _CACHED_EMBEDDINGS = 4096
 
 
 @dataclass(frozen=True)
-class Layout:
+class BufferLayout:
     """The sizes of the tables and index arrays."""
 
     model: ModelConfig
@@ -64,7 +64,7 @@ class Layout:
 class Indices:
     """All of a step's index arrays, as views of one buffer that moves in one copy."""
 
-    def __init__(self, layout: Layout, device: torch.device, pinned: bool = False) -> None:
+    def __init__(self, layout: BufferLayout, device: torch.device, pinned: bool = False) -> None:
         # Whole multiples of 16 bytes keep every view aligned, so that kernels are compiled once.
         rows, tokens = (size + size % 2 for size in (layout.capacity.step_rows, layout.capacity.step_tokens))
         sizes = dict.fromkeys(_TOKEN_FIELDS + _ENCODE_FIELDS, tokens) | dict.fromkeys(_ROW_FIELDS + _ROW_FLOATS, rows)
@@ -95,7 +95,7 @@ class StagedStep:
 class Stager:
     """Also keeps the cache of encoded prompts: which patch each uploaded row of the embedding table stands for."""
 
-    def __init__(self, layout: Layout, min_span: int | None, caching: bool) -> None:
+    def __init__(self, layout: BufferLayout, min_span: int | None, caching: bool) -> None:
         self._layout, self._min_span, self._caching = layout, min_span, caching
         self._padding = layout.padding()
         self._embedded: OrderedDict[tuple[int | None, bytes], int] = OrderedDict()

@@ -15,11 +15,11 @@ from voxpool.config import EngineConfig
 from voxpool.errors import ConfigError
 from voxpool.hardware import Backend
 from voxpool.model.linear import Builder
-from voxpool.model.vae import AudioDecoder, AudioEncoder
+from voxpool.model.vae import VAEDecoder, VAEEncoder
 from voxpool.model.voxcpm import SpeechModel
 from voxpool.ops.reference import Ops
 from voxpool.runtime.runner import Runner
-from voxpool.runtime.staging import Layout
+from voxpool.runtime.staging import BufferLayout
 from voxpool.scheduler.plan import PAGE_SIZE, Capacity
 
 logger = logging.getLogger("voxpool")
@@ -34,7 +34,7 @@ _DRIVER_BYTES = _GIB  # the CUDA context, cuBLAS and the graphs themselves, whic
 @dataclass(frozen=True)
 class Loaded:
     runner: Runner
-    encoder: AudioEncoder
+    encoder: VAEEncoder
     capacity: Capacity
     max_positions: int
 
@@ -72,10 +72,10 @@ def _load(folder: Path, config: EngineConfig, backend: Backend, budget: int, rep
 
     report("Loading the weights")
     vae_weights, weights = Weights([vae_file(folder)], device), Weights(weight_files(folder), device)
-    decoder = AudioDecoder(
+    decoder = VAEDecoder(
         vae_weights, model_config, ops, torch.float16 if on_gpu and dtype.itemsize == 2 else torch.float32
     )
-    encoder = AudioEncoder(vae_weights, model_config)
+    encoder = VAEEncoder(vae_weights, model_config)
     builder = Builder(weights, ops, dtype, config.quantization, config.lora_config)
     model = SpeechModel(builder, model_config, max_positions, config.inference_timesteps)
     if unused := [*weights.unused(), *vae_weights.unused()]:
@@ -88,7 +88,7 @@ def _load(folder: Path, config: EngineConfig, backend: Backend, budget: int, rep
     # Triton's kernels are compiled for each bucket's shapes, so they keep the buckets even without graphs.
     bucketed = on_gpu and not (config.enforce_eager and backend.kernels == "torch")
     runner = Runner(
-        model, decoder, Layout(model_config, capacity, max_positions), bucketed, config.enable_prefix_caching
+        model, decoder, BufferLayout(model_config, capacity, max_positions), bucketed, config.enable_prefix_caching
     )
     page_bytes = runner.cache.nbytes
     if on_gpu:
@@ -147,7 +147,7 @@ def _run_all_variants(runner: Runner) -> None:
             stage.function(*arguments)
 
 
-def _measure_working_memory(runner: Runner, encoder: AudioEncoder) -> int:
+def _measure_working_memory(runner: Runner, encoder: VAEEncoder) -> int:
     """All that this worker will hold besides the KV cache."""
     torch.cuda.empty_cache()
     resident = torch.cuda.memory_reserved()

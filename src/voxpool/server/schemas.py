@@ -128,13 +128,13 @@ class Lora(BaseModel):
     name: str
 
 
-class Voice(BaseModel):
+class ListedVoice(BaseModel):
     id: str
     name: str
 
 
 class VoiceList(BaseModel):
-    voices: list[Voice]
+    voices: list[ListedVoice]
 
 
 class Status(BaseModel):

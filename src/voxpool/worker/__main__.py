@@ -64,7 +64,7 @@ def main() -> None:
     except Exception as error:
         if not isinstance(error, VoxpoolError):
             logging.getLogger("voxpool").exception("The worker on %s failed.", launch.device)
-        socket.send(protocol.encode(protocol.Crashed(protocol.Failure.of(error))))
+        socket.send(protocol.encode(protocol.Crashed(protocol.ErrorReport.of(error))))
         threading.Event().wait(10)  # the pool ends us once it has read why
     os._exit(1)
 

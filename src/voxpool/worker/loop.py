@@ -135,11 +135,11 @@ class Worker:
     def _answer_side_jobs(self) -> None:
         while self._side_jobs and self._side_jobs[0][1].done():
             call_id, job = self._side_jobs.popleft()
-            result: bytes | protocol.Failure
+            result: bytes | protocol.ErrorReport
             try:
                 result = job.result()
             except VoxpoolError as error:  # any other may have broken the CUDA context, and ends this worker
-                result = protocol.Failure.of(error)
+                result = protocol.ErrorReport.of(error)
             self._socket.send(protocol.encode(protocol.Reply(call_id, result)))
 
     def _encode_audio(self, command: protocol.EncodeAudio) -> bytes:

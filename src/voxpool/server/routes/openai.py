@@ -9,7 +9,7 @@ from voxpool.api import AsyncSpeech
 from voxpool.errors import UnknownVoiceError
 from voxpool.server.responses import SpeechEventsResponse, SpeechFileResponse, SpeechResponse
 from voxpool.server.routes.native import AUDIO_CONTENT
-from voxpool.server.schemas import OpenAIErrorBody, SpeechRequest, Voice, VoiceList
+from voxpool.server.schemas import ListedVoice, OpenAIErrorBody, SpeechRequest, VoiceList
 from voxpool.server.service import Service
 from voxpool.server.voicing import engine_arguments, requested_rate
 
@@ -39,7 +39,7 @@ async def create_speech(body: SpeechRequest, request: Request) -> Response:
 async def list_voices(request: Request) -> VoiceList:
     """List the saved voices, then the built-in ones."""
     names = await Service.of(request).voice_names()
-    return VoiceList(voices=[Voice(id=name, name=name) for name in names])
+    return VoiceList(voices=[ListedVoice(id=name, name=name) for name in names])
 
 
 @router.post("/v1/audio/voices")
@@ -49,24 +49,24 @@ async def save_voice(
     audio_sample: Annotated[UploadFile | None, File(description="A clip of the voice.")] = None,
     ref_text: Annotated[str | None, Form(description="The words spoken in the clip.", examples=[""])] = None,
     prompt: Annotated[str | None, Form(description="A description, in place of a clip.", examples=["a man"])] = None,
-) -> Voice:
+) -> ListedVoice:
     """Save a voice from a clip or from a description."""
     service = Service.of(request)
     service.check_text_length(name, ref_text, prompt)
     with service.encoding_clip():
         clip = None if audio_sample is None else await audio_sample.read()
         saved = await service.engine.add_voice(name, clip, transcript=ref_text or None, description=prompt or None)
-    return Voice(id=saved["name"], name=saved["name"])
+    return ListedVoice(id=saved["name"], name=saved["name"])
 
 
 @router.delete("/v1/audio/voices/{voice_id}")
-async def delete_voice(voice_id: str, request: Request) -> Voice:
+async def delete_voice(voice_id: str, request: Request) -> ListedVoice:
     """Delete a saved voice."""
     try:
         await Service.of(request).engine.remove_voice(voice_id)
     except UnknownVoiceError as error:
         raise HTTPException(404, str(error)) from None
-    return Voice(id=voice_id, name=voice_id)
+    return ListedVoice(id=voice_id, name=voice_id)
 
 
 @router.get("/v1/models")

@@ -19,7 +19,7 @@ State = Literal["starting", "ready", "restarting", "failed", "stopped"]
 _REMEMBERED_VOICES = 64
 
 
-class Replica:
+class Seat:
     def __init__(self, launch: protocol.Launch) -> None:
         self.launch, self.device = launch, launch.device
         self.state: State = "starting"
