@@ -115,7 +115,7 @@ def soak(folder: Path, requests: int, fault_every: int, phases: int = 4, users: 
     """Outcomes in capitals, signals aside, are faults. Resources are read at rest after each phase."""
     flags = "--devices", "cpu,cpu", "--inference-timesteps", 2, "--worker-timeout", 4, "--num-kvcache-blocks", 16
     outcomes, snapshots = Counter(), []
-    with serving(folder, *flags, OMP_WAIT_POLICY="PASSIVE") as server:
+    with serving(folder, *flags) as server:
         for phase in range(phases):
             numbers = range(phase * requests // phases, (phase + 1) * requests // phases)
             outcomes += asyncio.run(run_requests(server, numbers, users, fault_every, seed))

@@ -1,6 +1,6 @@
 """Closed-loop load on POST /generate: one user's time to first audio, then many users as PCM and as MP3.
 
-    python benchmarks/http_load.py MODEL_DIR [--users 256] [any flag of `voxpool serve`]
+    python -m benchmarks.http_load MODEL_DIR [--users 256] [any flag of `voxpool serve`]
 
 Each user sends one request after another: 20 words, 40 to 60 patches, guidance 2, one sequence. The users live in
 processes of their own, and only audio that reaches them inside the window counts. One JSON line is printed a run.
@@ -25,10 +25,10 @@ from multiprocessing.pool import Pool
 
 import psutil
 
+from benchmarks.load import WORDS
 from voxpool.audio.codecs import Mp3Options
 
 HOST = "127.0.0.1"
-WORDS = "the a morning river train people music quiet window open slowly under bright city we you said today"
 MP3_PADDING_SAMPLES = 1536  # the encoder's delay and closing silence in a stream, on average: not counted as audio
 
 
@@ -55,7 +55,7 @@ async def user(run: Run, rng: random.Random, tally: Tally) -> None:
     patches = rng.randint(2, 20)  # a short first request spreads the users out
     with closing(writer):
         while True:
-            text = " ".join(rng.choices(WORDS.split(), k=20)) + "."
+            text = " ".join(rng.choices(WORDS, k=20)) + "."
             work = {"target_text": text, "max_generate_length": patches, "cfg_value": 2.0, "split": False}
             body = json.dumps({**work, "response_format": run.format})
             head = f"POST /generate HTTP/1.1\r\nHost: {HOST}\r\nContent-Type: application/json\r\n"

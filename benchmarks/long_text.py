@@ -1,7 +1,7 @@
 """Long text: how much running ahead gains, and how time, memory and first audio grow with length.
 
-    python benchmarks/long_text.py batching --model FOLDER --devices 0
-    python benchmarks/long_text.py scaling
+    python -m benchmarks.long_text batching --model FOLDER --devices 0
+    python -m benchmarks.long_text scaling
 
 Retries are off, so a model with random weights, which never stops, will do.
 """

@@ -1,6 +1,6 @@
 """Draw the figure of docs/performance.md from the output of load.py for each engine.
 
-uv run --with matplotlib python benchmarks/plot.py ours.jsonl peer.jsonl -o docs/load.svg
+uv run --with matplotlib python -m benchmarks.plot ours.jsonl peer.jsonl -o docs/load.svg
 """
 
 import argparse

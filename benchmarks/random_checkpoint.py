@@ -1,6 +1,6 @@
 """Write a checkpoint of a release's real shapes with random weights, which take the same work as the real ones.
 
-    python benchmarks/random_checkpoint.py openbmb/VoxCPM2 OUT_DIR
+    python -m benchmarks.random_checkpoint openbmb/VoxCPM2 OUT_DIR
 
 The source is a hub id or a folder with `config.json` and the tokenizer. The stop head never fires, so a request runs
 for exactly `max_generate_length` patches.

@@ -1,6 +1,6 @@
 """Where a decode step's time goes on a GPU: each stage at several batch sizes, and optionally each kernel.
 
-python benchmarks/stages.py MODEL_DIR --rows 1 32 192 --kernels --options '{"quantization": "int8"}'
+python -m benchmarks.stages MODEL_DIR --rows 1 32 192 --kernels --options '{"quantization": "int8"}'
 """
 
 import argparse

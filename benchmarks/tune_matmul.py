@@ -1,6 +1,6 @@
 """Time the tiles of the matmul kernel against cuBLAS, to fill in `voxpool/ops/tiles.py`.
 
-    python benchmarks/tune_matmul.py --weights bf16 int8 fp8 > times.jsonl
+    python -m benchmarks.tune_matmul --weights bf16 int8 fp8 > times.jsonl
 
 Each product runs as in a layer: in a CUDA graph, beside its norm, and over more weights than the L2 cache holds.
 """

@@ -32,8 +32,8 @@ class LoRAConfig(BaseModel):
     enable_lm: bool = True
     enable_dit: bool = True
     enable_proj: bool = False
-    max_loras: int = Field(1, ge=1)
-    max_lora_rank: int = Field(32, ge=1, le=512)
+    max_loras: int = Field(default=1, ge=1)
+    max_lora_rank: int = Field(default=32, ge=1, le=512)
     target_modules_lm: list[str] = ["q_proj", "k_proj", "v_proj", "o_proj"]
     target_modules_dit: list[str] = ["q_proj", "k_proj", "v_proj", "o_proj"]
     target_proj_modules: list[str] = ["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj", "fusion_concat_proj"]
@@ -53,22 +53,22 @@ class EngineConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    inference_timesteps: int = Field(10, ge=2, le=1000)
-    max_num_batched_tokens: int = Field(16384, ge=1)
-    max_num_seqs: int = Field(512, ge=1)
-    max_model_len: int = Field(4096, ge=16)
-    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    inference_timesteps: int = Field(default=10, ge=2, le=1000)
+    max_num_batched_tokens: int = Field(default=16384, ge=1)
+    max_num_seqs: int = Field(default=512, ge=1)
+    max_model_len: int = Field(default=4096, ge=16)
+    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
     enforce_eager: bool = False
     lora_config: LoRAConfig | None = None
     dtype: DType | Literal["auto"] = "auto"
     quantization: Quantization | None = None
     kernels: Kernels | Literal["auto"] = "auto"
-    num_kvcache_blocks: int | None = Field(None, ge=1)  # of 256 positions each; None sizes the cache from memory
+    num_kvcache_blocks: int | None = Field(default=None, ge=1)  # of 256 positions each; None: by the memory left
     enable_prefix_caching: bool = True
-    max_queued_requests: int | None = Field(None, ge=0)
-    min_audio_seconds: float = Field(0.3, gt=0)
-    max_audio_seconds: float = Field(120, gt=0)
-    worker_timeout: float | None = Field(None, ge=2)  # seconds without progress; None: 30 on a GPU, 120 on the CPU
+    max_queued_requests: int | None = Field(default=None, ge=0)
+    min_audio_seconds: float = Field(default=0.3, gt=0)
+    max_audio_seconds: float = Field(default=120, gt=0)
+    worker_timeout: float | None = Field(default=None, ge=2)  # seconds without progress; None: by device
 
     @classmethod
     def checked(cls, **settings: Any) -> "EngineConfig":

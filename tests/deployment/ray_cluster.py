@@ -15,7 +15,7 @@ import yaml
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support.adapters import write_adapter
+from tests.support.checkpoints import write_adapter
 from tests.support.listening import SPEECH
 from tests.support.live_server import isolated_environment, wait_until
 

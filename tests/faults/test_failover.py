@@ -71,7 +71,7 @@ async def test_the_only_worker_comes_back_with_its_adapters_and_then_a_crash_loo
     monkeypatch.setattr("voxpool.pool.pool._MAX_FAILURES", 2)
     model = shutil.copytree(DEMO, tmp_path / "model")
     async with AsyncVoxCPM(model, devices=["cpu"], lora_config=LoRAConfig()) as server:
-        await server.register_lora("tuned", adapter := write_adapter(tmp_path / "adapter", DEMO, 8))
+        await server.register_lora("tuned", adapter := write_adapter(tmp_path / "adapter"))
         shutil.rmtree(adapter)
 
         def request():

@@ -115,7 +115,7 @@ def lora_engine():
 
 @pytest.mark.parametrize("prefix", ["base_model.model.", "model.", "module."])
 def test_prefixed_and_compiled_keys_in_a_pickle(lora_engine, tmp_path, prefix):
-    folder = write_adapter(tmp_path / "adapter", DEMO, 8)
+    folder = write_adapter(tmp_path / "adapter")
     lora_engine.load_adapter("plain", folder)
     tensors = load_file(folder / "lora_weights.safetensors")
     (folder / "lora_weights.safetensors").unlink()
@@ -131,7 +131,7 @@ def test_prefixed_and_compiled_keys_in_a_pickle(lora_engine, tmp_path, prefix):
 
 
 def test_alpha_may_be_called_lora_alpha(tmp_path):
-    folder = write_adapter(tmp_path / "adapter", DEMO, 8)
+    folder = write_adapter(tmp_path / "adapter")
     (folder / "lora_config.json").write_text(json.dumps({"lora_config": {"r": 8, "lora_alpha": 24}}))
     assert read_adapter(folder).alpha == 24
 
@@ -140,8 +140,8 @@ def test_unusable_adapters_say_why(lora_engine, tiny, tmp_path):
     cases = {
         "for another model": write_adapter(tmp_path / "other", tiny("2"), 8),
         "max_lora_rank is 32": write_adapter(tmp_path / "wide", DEMO, 64),
-        "lora_config does not enable": write_adapter(tmp_path / "mlp", DEMO, 8, modules=MLP),
-        "not finite": write_adapter(tmp_path / "nan", DEMO, 8, strength=float("nan")),
+        "lora_config does not enable": write_adapter(tmp_path / "mlp", modules=MLP),
+        "not finite": write_adapter(tmp_path / "nan", strength=float("nan")),
         "no lora_A and lora_B": DEMO / "model.safetensors",
         "is not an adapter": DEMO,
     }

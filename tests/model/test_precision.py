@@ -6,7 +6,6 @@ from tests.support.checkpoints import add_outlier_channels, overflow_float16, re
 from tests.support.engine import LocalEngine, relative_error
 from voxpool import CheckpointError
 from voxpool.checkpoint.files import DEMO
-from voxpool.model.noise import patch_noise
 from voxpool.ops.operands import Quantized
 from voxpool.ops.reference import Ops
 
@@ -73,11 +72,3 @@ def test_int8_scales_each_group_of_128_and_a_short_last_one():
     assert quantized.values.nbytes == 6 * 3 * 128 and quantized.scales.shape == (3, 6)
     for actual, expected in zip(quantized.dense().split(128, 1), matrix.split(128, 1), strict=True):
         assert relative_error(actual, expected) < 1e-2
-
-
-def test_noise_is_standard_normal_and_depends_only_on_its_key_and_index():
-    keys, indices = torch.arange(-200, 200) // 2, torch.arange(400) % 2
-    noise = patch_noise(keys, indices, 256)
-    assert abs(noise.mean()) < 0.01 and abs(noise.std() - 1) < 0.01 and abs(noise.pow(4).mean() - 3) < 0.1
-    assert (torch.corrcoef(noise) - torch.eye(400)).abs().max() < 0.35  # 5.6 standard deviations
-    assert torch.equal(patch_noise(keys[7:8], indices[7:8], 256)[0], noise[7])

@@ -18,7 +18,6 @@ from tests.support.engine import relative_error
 from tests.support.listening import SENTENCES, SPEECH, speaker, word_error_rate
 from tests.support.processes import all_idle, collect, workers_of_this_process, workers_when
 from voxpool import AsyncVoxCPM, ConfigError, LoRAConfig, NumericalError, OverloadedError, VoxCPM
-from voxpool.checkpoint.files import DEMO
 
 on_the_module_loop = pytest.mark.asyncio(loop_scope="module")
 TEXT = "A few words."
@@ -193,7 +192,7 @@ async def test_adapters_come_and_go_on_every_worker_while_requests_run(pair, tin
 
     names = ["a", "b", "c"]  # more than the one slot
     for seed, name in enumerate(names):
-        assert await pair.register_lora(name, write_adapter(tmp_path / name, DEMO, 8, seed=seed)) == {"name": name}
+        assert await pair.register_lora(name, write_adapter(tmp_path / name, seed=seed)) == {"name": name}
     alone = [await collect(request(name)) for name in (*names, None)]
     assert all(relative_error(take[:3840], alone[-1][:3840]) > 0.05 for take in alone[:-1])
     together = await asyncio.gather(*(collect(request(name)) for name in (*names, None, None, *names)))

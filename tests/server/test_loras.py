@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.adapters import write_adapter
+from tests.support.checkpoints import write_adapter
 
 
 def test_an_adapter_is_registered_heard_and_removed(server):

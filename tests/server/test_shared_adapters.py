@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import pytest_asyncio
 
-from tests.support.adapters import write_adapter
+from tests.support.checkpoints import write_adapter
 from voxpool import AsyncVoxCPM, CheckpointError, InvalidRequestError, LoRAConfig
 from voxpool.server.adapters import SharedAdapters
 

@@ -7,6 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from voxpool.checkpoint.files import DEMO
 from voxpool.ops.operands import Quantized
 
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -14,7 +15,7 @@ MLP = ("gate_proj", "up_proj", "down_proj")
 PROJECTIONS = ("enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj", "fusion_concat_proj")
 
 
-def write_adapter(folder, model, rank, *, dit=True, modules=ATTENTION, seed=0, strength=0.02):
+def write_adapter(folder, model=DEMO, rank=8, *, dit=True, modules=ATTENTION, seed=0, strength=0.02):
     """An adapter with an alpha of twice its rank, for the checkpoint in `model`."""
     stacks = ("base_lm.", "residual_lm.", *(["feat_decoder.estimator.decoder."] if dit else []))
     generator, tensors = torch.Generator().manual_seed(seed), {}

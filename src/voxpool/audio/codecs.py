@@ -14,9 +14,33 @@ from voxpool.errors import ConfigError
 
 Pcm = NDArray[np.int16]
 
+_MPEG1_KBPS = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
+_MPEG2_KBPS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
+
+
+@dataclass(frozen=True)
+class Mp3Options:
+    bitrate_kbps: int = 192
+    quality: int = 5  # LAME's effort, from 0 (most) to 9. At 5 it takes half the time that it does at 2.
+
+    def kbps_at(self, rate: int) -> int:
+        """The legal bitrate nearest below the one asked for. LAME would otherwise choose one silently."""
+        legal = _MPEG1_KBPS if rate >= 32000 else _MPEG2_KBPS if rate >= 16000 else _MPEG2_KBPS[:8]
+        return max((kbps for kbps in legal if kbps <= self.bitrate_kbps), default=legal[0])
+
+
+@dataclass(frozen=True)
+class CodecOptions:
+    rate: int
+    mp3: Mp3Options
+    whole: bool  # keep room for `true_header`
+
 
 class Codec:
     """Raw little-endian samples, and the base of the other codecs."""
+
+    def __init__(self, options: CodecOptions) -> None:
+        self._rate = options.rate
 
     def encode(self, pcm: Pcm) -> bytes:
         return pcm.tobytes()
@@ -47,8 +71,8 @@ def _mulaw_table() -> NDArray[np.uint8]:
 class Wav(Codec):
     _UNKNOWN_SIZE = 0xFFFFFFFF  # readers take it as "to the end", which also serves files over 4 GiB
 
-    def __init__(self, rate: int) -> None:
-        self._rate = rate
+    def __init__(self, options: CodecOptions) -> None:
+        super().__init__(options)
         self._unsent = self._header(self._UNKNOWN_SIZE)
 
     def encode(self, pcm: Pcm) -> bytes:
@@ -67,39 +91,24 @@ class Wav(Codec):
         return riff + layout + struct.pack("<4sI", b"data", min(data_size, self._UNKNOWN_SIZE))
 
 
-_MPEG1_KBPS = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
-_MPEG2_KBPS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
-
-
-@dataclass(frozen=True)
-class Mp3Options:
-    bitrate_kbps: int = 192
-    quality: int = 5  # LAME's effort, from 0 (most) to 9. At 5 it takes half the time that it does at 2.
-
-    def kbps_at(self, rate: int) -> int:
-        """The legal bitrate nearest below the one asked for. LAME would otherwise choose one silently."""
-        legal = _MPEG1_KBPS if rate >= 32000 else _MPEG2_KBPS if rate >= 16000 else _MPEG2_KBPS[:8]
-        return max((kbps for kbps in legal if kbps <= self.bitrate_kbps), default=legal[0])
-
-
 class Mp3(Codec):
     """Constant-bitrate MP3. A whole file starts with an Info frame, from which players get its exact length."""
 
     _ENCODER_DELAY = 576  # decoders add their own 529 samples to this
 
-    def __init__(self, rate: int, options: Mp3Options, whole: bool) -> None:
-        kbps = options.kbps_at(rate)
+    def __init__(self, options: CodecOptions) -> None:
+        rate, kbps = options.rate, options.mp3.kbps_at(options.rate)
         self._lame = lameenc.Encoder()
         self._lame.set_channels(1)
         self._lame.set_in_sample_rate(rate)
         self._lame.set_out_sample_rate(rate)  # or LAME resamples at low bitrates
         self._lame.set_bit_rate(kbps)
-        self._lame.set_quality(options.quality)
+        self._lame.set_quality(options.mp3.quality)
         self._lame.encode(b"")  # sets LAME up, without which `flush` raises
         self._frame_samples, self._side_info_bytes = (1152, 17) if rate >= 32000 else (576, 9)
         self._frame_bytes = Fraction(self._frame_samples * 125 * kbps, rate)  # on average
         has_room = self._frame_bytes >= 4 + self._side_info_bytes + 52
-        self._info_bytes = int(self._frame_bytes) if whole and has_room else 0
+        self._info_bytes = int(self._frame_bytes) if options.whole and has_room else 0
         self._unsent = bytes(self._info_bytes)
         self._frame_header = b""
 
@@ -169,21 +178,21 @@ class FfmpegCodec(Codec):
 
 
 class Opus(FfmpegCodec):
-    def __init__(self, rate: int) -> None:
+    def __init__(self, options: CodecOptions) -> None:
         # By default Ogg fills each page with a second of audio before it lets go of it.
-        super().__init__(rate, "ogg", "libopus", 64_000, page_duration="20000")
+        super().__init__(options.rate, "ogg", "libopus", 64_000, page_duration="20000")
 
 
 class Aac(FfmpegCodec):
-    def __init__(self, rate: int) -> None:
-        super().__init__(rate, "adts", "aac", min(96_000, 3 * rate))
+    def __init__(self, options: CodecOptions) -> None:
+        super().__init__(options.rate, "adts", "aac", min(96_000, 3 * options.rate))
 
 
 class Flac(FfmpegCodec):
     _COUNT_END = 26  # the sample count is the last 36 bits of this many bytes
 
-    def __init__(self, rate: int) -> None:
-        super().__init__(rate, "flac", "flac", metadata_header_padding="0")
+    def __init__(self, options: CodecOptions) -> None:
+        super().__init__(options.rate, "flac", "flac", metadata_header_padding="0")
         self._start = b""
 
     def encode(self, pcm: Pcm) -> bytes:

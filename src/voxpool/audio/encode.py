@@ -1,8 +1,9 @@
 """Turning a stream of float samples into an audio format, piece by piece or as a whole file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import IO, Literal
+from typing import IO
 
 import numpy as np
 import soxr
@@ -12,13 +13,13 @@ from voxpool.audio import codecs
 from voxpool.audio.codecs import Mp3Options
 from voxpool.errors import InvalidRequestError
 
-FormatName = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "mulaw"]
 MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 8000, 96000
 _MPEG_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 
 
 @dataclass(frozen=True)
 class AudioFormat:
+    codec: Callable[[codecs.CodecOptions], codecs.Codec]
     media_type: str  # `{rate}` stands for the sample rate
     extensions: tuple[str, ...]
     compressed: bool = False
@@ -26,13 +27,13 @@ class AudioFormat:
 
 
 FORMATS = {
-    "mp3": AudioFormat("audio/mpeg", (".mp3",), True, _MPEG_RATES),
-    "opus": AudioFormat("audio/ogg", (".opus", ".ogg"), True, (8000, 12000, 16000, 24000, 48000)),
-    "aac": AudioFormat("audio/aac", (".aac",), True, _MPEG_RATES),
-    "flac": AudioFormat("audio/flac", (".flac",), True),
-    "wav": AudioFormat("audio/wav", (".wav",)),
-    "pcm": AudioFormat("audio/L16;rate={rate};channels=1", (".pcm", ".raw")),
-    "mulaw": AudioFormat("audio/basic", (".mulaw", ".ulaw"), rates=(8000,)),
+    "mp3": AudioFormat(codecs.Mp3, "audio/mpeg", (".mp3",), True, _MPEG_RATES),
+    "opus": AudioFormat(codecs.Opus, "audio/ogg", (".opus", ".ogg"), True, (8000, 12000, 16000, 24000, 48000)),
+    "aac": AudioFormat(codecs.Aac, "audio/aac", (".aac",), True, _MPEG_RATES),
+    "flac": AudioFormat(codecs.Flac, "audio/flac", (".flac",), True),
+    "wav": AudioFormat(codecs.Wav, "audio/wav", (".wav",)),
+    "pcm": AudioFormat(codecs.Codec, "audio/L16;rate={rate};channels=1", (".pcm", ".raw")),
+    "mulaw": AudioFormat(codecs.MuLaw, "audio/basic", (".mulaw", ".ulaw"), rates=(8000,)),
 }
 
 
@@ -42,20 +43,20 @@ def format_of_path(path: str | PurePath) -> str:
     try:
         return by_extension[PurePath(path).suffix.lower()]
     except KeyError:
-        raise InvalidRequestError(f"the output's name must end in one of {', '.join(by_extension)}") from None
+        raise InvalidRequestError(f"The output's name must end in one of {', '.join(by_extension)}.") from None
 
 
 def output_rate(format: str, input_rate: int, sample_rate: int | None = None) -> int:
     """The rate to encode at: the one asked for, else the input's if the format allows it, else the format's best."""
     if format not in FORMATS:
-        raise InvalidRequestError(f"the audio format must be one of {', '.join(FORMATS)}")
+        raise InvalidRequestError(f"The audio format must be one of {', '.join(FORMATS)}.")
     rates = FORMATS[format].rates
     if sample_rate is None:
         return input_rate if not rates or input_rate in rates else rates[-1]
     if rates and sample_rate not in rates:
-        raise InvalidRequestError(f"sample_rate for {format} must be one of {', '.join(map(str, rates))}")
+        raise InvalidRequestError(f"sample_rate for {format} must be one of {', '.join(map(str, rates))}.")
     if not MIN_SAMPLE_RATE <= sample_rate <= MAX_SAMPLE_RATE:
-        raise InvalidRequestError(f"sample_rate must be from {MIN_SAMPLE_RATE} to {MAX_SAMPLE_RATE}")
+        raise InvalidRequestError(f"sample_rate must be from {MIN_SAMPLE_RATE} to {MAX_SAMPLE_RATE}.")
     return sample_rate
 
 
@@ -80,7 +81,7 @@ class AudioEncoder:
         self.sample_rate = rate = output_rate(format, input_rate, sample_rate)
         self.media_type = FORMATS[format].media_type.format(rate=rate)
         self._resampler = None if rate == input_rate else soxr.ResampleStream(input_rate, rate, 1)
-        self._codec = _open_codec(format, rate, mp3 or Mp3Options(), whole)
+        self._codec = FORMATS[format].codec(codecs.CodecOptions(rate, mp3 or Mp3Options(), whole))
         self._num_samples = self._num_bytes = 0
 
     def encode(self, samples: NDArray[np.float32]) -> bytes:
@@ -111,24 +112,6 @@ class AudioEncoder:
         self._num_samples += len(samples)
         self._num_bytes += len(data)
         return data
-
-
-def _open_codec(format: str, rate: int, mp3: Mp3Options, whole: bool) -> codecs.Codec:
-    match format:
-        case "mp3":
-            return codecs.Mp3(rate, mp3, whole)
-        case "opus":
-            return codecs.Opus(rate)
-        case "aac":
-            return codecs.Aac(rate)
-        case "flac":
-            return codecs.Flac(rate)
-        case "wav":
-            return codecs.Wav(rate)
-        case "mulaw":
-            return codecs.MuLaw()
-        case _:
-            return codecs.Codec()
 
 
 class AudioFileWriter:

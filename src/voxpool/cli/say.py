@@ -16,7 +16,7 @@ from voxpool.api.stream import Waveform
 from voxpool.api.sync import Speech
 from voxpool.api.voice_store import Voice, VoiceStore
 from voxpool.api.voices import BUILTIN_VOICES, voice_from_clip, voices_folder
-from voxpool.audio.encode import AudioEncoder, AudioFileWriter, format_of_path, output_rate
+from voxpool.audio.encode import FORMATS, AudioEncoder, AudioFileWriter, format_of_path, output_rate
 from voxpool.audio.tempo import check_speed
 from voxpool.cli import options
 from voxpool.cli.output import open_output
@@ -47,7 +47,7 @@ def say(
     seed: options.Seed = None,
     subtitles: Annotated[Path | None, typer.Option(help="Also write this .srt or .vtt file.")] = None,
     format: Annotated[
-        str | None, typer.Option(help="mp3, opus, aac, flac, wav, pcm or mulaw. Default: by extension; wav for -.")
+        str | None, typer.Option(help=f"One of {', '.join(FORMATS)}. Default: by extension; wav for -.")
     ] = None,
     sample_rate: Annotated[int | None, typer.Option(help="Default: the model's.")] = None,
     normalize: Annotated[bool, typer.Option(help="Spell out numbers, and drop Markdown and emoji.")] = True,

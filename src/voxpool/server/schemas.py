@@ -1,10 +1,15 @@
 """The bodies of requests and answers, and the messages that a WebSocket client sends."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from voxpool.audio.encode import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, FormatName
+from voxpool.audio.encode import FORMATS, MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
+
+if TYPE_CHECKING:
+    FormatName = str
+else:
+    FormatName = Literal[tuple(FORMATS)]
 
 Name = Annotated[str, Field(max_length=256)]
 Speed = Annotated[float, Field(ge=0.25, le=4, description="The pace, with the pitch kept.")]

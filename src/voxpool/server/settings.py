@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
-from voxpool.config import LoRAConfig
+from voxpool.config import EngineConfig, LoRAConfig
 from voxpool.errors import ConfigError
 
 
@@ -18,7 +18,7 @@ def _split_commas(value: object) -> object:
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
 
 _LINEAR_MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-_PROJECTIONS = ["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj", "fusion_concat_proj"]
+_ENGINE, _LORA = EngineConfig(), LoRAConfig()  # for their defaults
 _POOL_FIELDS = (
     "devices",
     "max_num_seqs",
@@ -54,7 +54,7 @@ class Settings(BaseSettings):
     dtype: str | None = Field(None, description="auto, bfloat16, float16 or float32.")
     quantization: str | None = Field(None, description="int8 or fp8.")
     kernels: str | None = Field(None, description="auto, triton, flash-attn or torch.")
-    max_num_seqs: int = Field(512, ge=1, description="Sequences that one worker runs at once.")
+    max_num_seqs: int = Field(_ENGINE.max_num_seqs, ge=1, description="Sequences that one worker runs at once.")
     max_num_batched_tokens: int | None = Field(None, description="Positions that one step may process.")
     max_model_len: int | None = Field(None, description="Positions in one sequence.")
     gpu_memory_utilization: float | None = Field(None, description="The share of each GPU's memory to use.")
@@ -66,8 +66,8 @@ class Settings(BaseSettings):
 
     max_text_chars: int = Field(100_000, ge=1, description="Characters of text in one request.")
     max_body_bytes: int = Field(32 << 20, ge=1, description="Bytes in one request body or WebSocket message.")
-    min_audio_seconds: float = Field(0.3, gt=0, description="The shortest reference or prompt clip.")
-    max_audio_seconds: float = Field(120, gt=0, description="The longest reference or prompt clip.")
+    min_audio_seconds: float = Field(_ENGINE.min_audio_seconds, gt=0, description="The shortest clip of a voice.")
+    max_audio_seconds: float = Field(_ENGINE.max_audio_seconds, gt=0, description="The longest clip of a voice.")
     max_queued_requests: int | None = Field(
         None, ge=0, description="Requests that may wait. Default: 2 x max-num-seqs."
     )
@@ -83,11 +83,11 @@ class Settings(BaseSettings):
     lora_enable_lm: bool = Field(True, description="Adapt the language models.")
     lora_enable_dit: bool = Field(True, description="Adapt the diffusion transformer.")
     lora_enable_proj: bool = Field(True, description="Adapt the projections between them.")
-    lora_max_loras: int = Field(1, ge=1, description="Adapters on the device at once.")
-    lora_max_lora_rank: int = Field(32, ge=1, le=512, description="The largest rank of an adapter.")
+    lora_max_loras: int = Field(_LORA.max_loras, ge=1, description="Adapters on the device at once.")
+    lora_max_lora_rank: int = Field(_LORA.max_lora_rank, ge=1, le=512, description="The largest rank of an adapter.")
     lora_target_modules_lm: CommaList = Field(_LINEAR_MODULES, description="Layers to adapt in the language models.")
     lora_target_modules_dit: CommaList = Field(_LINEAR_MODULES, description="Layers to adapt in the transformer.")
-    lora_target_proj_modules: CommaList = Field(_PROJECTIONS, description="Projections to adapt.")
+    lora_target_proj_modules: CommaList = Field(_LORA.target_proj_modules, description="Projections to adapt.")
 
     @classmethod
     def load(cls, **arguments: Any) -> "Settings":

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from voxpool.errors import InvalidRequestError
+
 _LINE_LENGTH = 60
 
 
@@ -21,7 +23,7 @@ class Segment:
 
 def format_subtitles(segments: Iterable[Segment], format: Literal["srt", "vtt"] = "srt") -> str:
     if format not in ("srt", "vtt"):
-        raise ValueError(f"Subtitles are 'srt' or 'vtt', not {format!r}.")
+        raise InvalidRequestError(f"Subtitles are 'srt' or 'vtt', not {format!r}.")
     blocks = ["WEBVTT\n"] if format == "vtt" else []
     for number, segment in enumerate(segments, 1):
         times = f"{_timestamp(segment.start)} --> {_timestamp(segment.end)}"
