@@ -57,3 +57,10 @@ async def test_an_async_v1_program_with_every_argument_by_position(tiny):
             await anext(server.generate("Hello.", ref_audio_latents=bytes(256)))
     finally:
         await server.stop()
+
+
+@pytest.mark.parametrize("fault", [{"target_text": ""}, {"max_generate_length": 0}, {"temperature": float("nan")}])
+def test_a_bad_request_fails_where_it_is_read(engine, fault):
+    stream = engine.generate(**{"target_text": "Yes."} | fault)
+    with pytest.raises(ValueError):
+        next(stream)

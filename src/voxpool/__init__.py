@@ -15,11 +15,21 @@ from voxpool.errors import (
 )
 
 if TYPE_CHECKING:
-    from voxpool.api import BUILTIN_VOICES, AsyncVoxCPM, Segment, SyncVoxCPM, VoxCPM, format_subtitles
+    from voxpool.api import (
+        BUILTIN_VOICES,
+        AsyncSpeech,
+        AsyncVoxCPM,
+        Segment,
+        Speech,
+        SyncVoxCPM,
+        VoxCPM,
+        format_subtitles,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "BUILTIN_VOICES",
+    "AsyncSpeech",
     "AsyncVoxCPM",
     "CheckpointError",
     "ConfigError",
@@ -28,6 +38,7 @@ __all__ = [
     "NumericalError",
     "OverloadedError",
     "Segment",
+    "Speech",
     "SyncVoxCPM",
     "UnknownVoiceError",
     "VoxCPM",

@@ -1,3 +1,5 @@
+from urllib.parse import quote
+
 import pytest
 
 from tests.support.checkpoints import write_adapter
@@ -15,6 +17,14 @@ def test_an_adapter_is_registered_heard_and_removed(server):
     assert server.http.delete("/loras/warm").json() == {"name": "warm"}
     assert server.http.get("/loras").json() == []
     assert speak(lora_name="warm").status_code == server.http.delete("/loras/warm").status_code == 400
+
+
+@pytest.mark.parametrize("name", ["team/anna", "ända ?#%"])
+def test_any_name_that_was_registered_can_be_removed(server, name):
+    folder = write_adapter(server.folder / "adapters" / name)
+    server.http.post("/loras", json={"name": name, "path": str(folder)}).raise_for_status()
+    assert server.http.delete(f"/loras/{quote(name, safe='')}").json() == {"name": name}
+    assert 'route="/loras/{name}"' in server.http.get("/metrics").text
 
 
 @pytest.fixture(scope="module")

@@ -64,6 +64,19 @@ async def test_speech_starts_before_the_text_ends_and_one_voice_says_all_of_it(s
     assert word_error_rate([text], [np.concatenate(clips)], 24000) < 0.1
 
 
+async def test_a_sentence_is_a_whole_file_while_the_next_is_still_being_written(server):
+    async with server.websocket() as socket:
+        await send(socket, "session.config", response_format="mp3", seed=1)
+        await send(socket, "input.text", text="The train is late. We will")
+        received = await receive_until(socket, "audio.done")
+        await say(socket, ' wait.<break time="1s"/>')
+        received += await receive_until(socket, "session.done")
+    texts, clips = zip(*sentences_of(received, 0), strict=True)
+    assert texts == ("The train is late.", "We will wait.", "")
+    assert word_error_rate(texts[:2], clips[:2], 24000) == 0
+    assert len(clips[2]) > 24000 / 2 and np.abs(clips[2]).max() < 0.01
+
+
 async def test_utterances_queue_up_and_each_keeps_the_config_that_it_began_with(server):
     async with server.websocket() as socket:
         for who, format in (("man", "opus"), ("woman", "wav")):

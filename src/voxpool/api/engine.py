@@ -184,20 +184,22 @@ class AsyncVoxCPM:
         if isinstance(shifted[0], str) or isinstance(shifted[1], int):
             # nano-vllm-voxcpm's v1 classes have no `ref_audio_latents`, so the next two come one position earlier.
             ref_audio_latents, lora_name, seed = None, shifted[0], seed if shifted[1] is None else shifted[1]
-        check_text(target_text, split)
-        limit = None if max_generate_length is None else checked_number("max_generate_length", max_generate_length, 1)
-        asked = Direction(
-            seed=checked_seed(seed),
-            temperature=checked_number("temperature", temperature, 0),
-            cfg_value=checked_number("cfg_value", cfg_value),
-            max_patches=None if limit is None else int(limit),
-            speed=check_speed(checked_number("speed", speed)),
-            split=bool(split),
-            max_retries=int(checked_number("max_retries", max_retries, 0)) if split else 0,
-            buffered=bool(buffered),
-        )
+        chosen_seed = checked_seed(seed)
 
+        # Programs for nano-vllm-voxcpm guard only their reads, so the other arguments are checked by the first one.
         async def produce(progress: Progress) -> AsyncGenerator[Waveform, None]:
+            check_text(target_text, split)
+            limit = max_generate_length
+            asked = Direction(
+                seed=chosen_seed,
+                temperature=checked_number("temperature", temperature, 0),
+                cfg_value=checked_number("cfg_value", cfg_value),
+                max_patches=None if limit is None else int(checked_number("max_generate_length", limit, 1)),
+                speed=check_speed(checked_number("speed", speed)),
+                split=bool(split),
+                max_retries=int(checked_number("max_retries", max_retries, 0)) if split else 0,
+                buffered=bool(buffered),
+            )
             session = await self._session()
             given = self._given_voice(session, prompt_latents, prompt_text, prompt_id, ref_audio_latents)
             if given and voice is not None:
@@ -223,7 +225,7 @@ class AsyncVoxCPM:
                 async for chunk in chunks:
                     yield chunk
 
-        return AsyncSpeech(asked.seed, produce)
+        return AsyncSpeech(chosen_seed, produce)
 
     def _given_voice(
         self, session: Session, prompt: bytes | None, transcript: str, prompt_id: str | None, reference: bytes | None

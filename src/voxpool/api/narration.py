@@ -55,6 +55,8 @@ class Narration:
                 progress.take_ready = list
                 if self._tempo and len(chunk := self._count(self._tempo.finish())):
                     yield chunk
+                if progress.after_segment:
+                    await progress.after_segment()
                 self._heard_until += self._segment.end - self._segment.start
                 ran_away |= take.stream.finish_reason == "length"
                 if self._cut_short or (ran_away and self._samples == self._max_samples):

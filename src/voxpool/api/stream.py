@@ -1,6 +1,6 @@
 """What `generate` returns."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
 import numpy as np
@@ -46,9 +46,14 @@ class AsyncSpeech(AsyncGenerator[Waveform, None]):
         """The current segment's further chunks that can be read without waiting."""
         return self._progress.take_ready()
 
+    def after_each_segment(self, callback: Callable[[], Awaitable[None]]) -> None:
+        """Have the read after a segment's last chunk await `callback`, before it waits for further text."""
+        self._progress.after_segment = callback
+
 
 class Progress:
     def __init__(self) -> None:
         self.finish_reason: FinishReason | None = None
         self.segments: list[Segment] = []
         self.take_ready: Callable[[], list[Waveform]] = list
+        self.after_segment: Callable[[], Awaitable[None]] | None = None

@@ -13,6 +13,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from voxpool.api.engine import AsyncVoxCPM
 from voxpool.api.stream import AsyncSpeech, Waveform
 from voxpool.errors import WorkerDiedError
+from voxpool.request import FinishReason
+from voxpool.text.subtitles import Segment
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -60,14 +62,19 @@ class _LoopThread:
 
 
 class Speech(Generator[Waveform, None, None]):
-    """Chunks of audio. Work starts with the first read, and closing or dropping the stream cancels it."""
+    """An `AsyncSpeech` whose reads block."""
 
     def __init__(self, engine: "SyncVoxCPM", stream: AsyncSpeech) -> None:
+        self.seed = stream.seed
         self._engine, self._stream = engine, stream
 
-    def __getattr__(self, name: str) -> Any:
-        """`seed`, `finish_reason` and `segments`."""
-        return getattr(self._stream, name)
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self._stream.finish_reason
+
+    @property
+    def segments(self) -> list[Segment]:
+        return self._stream.segments
 
     def send(self, value: None) -> Waveform:
         try:

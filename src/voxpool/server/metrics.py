@@ -17,10 +17,10 @@ _WORKER_GAUGES = {
     "pages_total": "Cache pages in all",
 }
 _WORKER_COUNTERS = {
-    "prefix_cache_hits": "Requests that reused cached positions",
-    "prompt_cache_hits": "Requests that reused an encoded prompt",
+    "prefix_cache_hits": "Positions that were not computed again",
+    "prompt_cache_hits": "Patches of prompts that were not encoded again",
     "preemptions": "Sequences set aside for lack of room",
-    "stalls": "Times that a listener ran out of audio",
+    "stalls": "Streams that fell behind real time",
     "restarts": "Times that the worker was replaced",
 }
 

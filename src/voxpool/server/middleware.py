@@ -34,7 +34,7 @@ class Observer:
         self._app = app
         self._service = service
         self._metrics = service.metrics
-        self._routes = [(compile_path(route)[0], route) for route in routes]
+        self._routes = [compile_path(route)[:2] for route in routes]  # each pattern, and its name without converters
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

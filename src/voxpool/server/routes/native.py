@@ -98,7 +98,7 @@ async def register_lora(body: RegisterLoraRequest, request: Request) -> Lora:
     return Lora(name=body.name)
 
 
-@router.delete("/loras/{name}")
+@router.delete("/loras/{name:path}")
 async def unregister_lora(name: str, request: Request) -> Lora:
     """Remove an adapter."""
     await Service.of(request).adapters.unregister(name)

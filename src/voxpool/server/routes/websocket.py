@@ -194,19 +194,25 @@ class _Session:
         if utterance.complete.is_set() and not utterance.num_chars and utterance.refusal is None:
             return "stop"
         sentence: _Sentence | None = None
+
+        async def end_sentence() -> None:
+            nonlocal sentence
+            if sentence is not None:
+                await sentence.end()
+            sentence = None
+
         async with aclosing(await self._service.generate(utterance.pieces(), **utterance.arguments)) as stream:
+            stream.after_each_segment(end_sentence)
             async for chunk in stream:
-                if sentence is None or len(stream.segments) > utterance.num_sentences:
-                    if sentence is None:
+                if sentence is None:
+                    if not utterance.num_sentences:
                         self._service.metrics.first_audio_seconds.observe(time.perf_counter() - utterance.began)
-                    else:
-                        await sentence.end()
                     sentence = _Sentence(self._socket, self._service, utterance)
-                    await sentence.start(stream.segments[-1].text, stream.seed)
-                    utterance.num_sentences = len(stream.segments)
+                    is_closing_pause = len(stream.segments) == utterance.num_sentences
+                    await sentence.start("" if is_closing_pause else stream.segments[-1].text, stream.seed)
+                    utterance.num_sentences += 1
                 await sentence.add([chunk, *stream.take_ready()])
-        if sentence is not None:
-            await sentence.end()
+        await end_sentence()
         return stream.finish_reason
 
     async def _send_error(self, error: Exception, **fields: object) -> None:
