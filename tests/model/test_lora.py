@@ -16,10 +16,11 @@ from tests.support.checkpoints import (
     write_adapter,
     write_merged,
 )
-from tests.support.engine import LocalEngine, relative_error
+from tests.support.engine import SMALL, LocalEngine, relative_error
 from voxpool import CheckpointError, LoRAConfig
 from voxpool.checkpoint.adapter import read_adapter
 from voxpool.checkpoint.files import DEMO
+from voxpool.hardware import Backend
 from voxpool.request import noise_key
 
 EVERYWHERE = LoRAConfig(
@@ -49,8 +50,7 @@ def test_adapters_and_the_base_model_share_a_batch_and_each_equals_its_merged_we
         1: write_adapter(tmp_path / "dit", model, 32, seed=1),
         2: write_adapter(tmp_path / "all", model, 16, seed=2, modules=ATTENTION + MLP + PROJECTIONS),
     }
-    small = {"max_num_seqs": 8, "num_kvcache_blocks": 16, "max_num_batched_tokens": 64}
-    engine = LocalEngine(model, device, lora_config=EVERYWHERE, **small, **settings)  # fewer slots than adapters
+    engine = LocalEngine(model, device, lora_config=EVERYWHERE, **SMALL, **settings)  # fewer slots than adapters
     for key, folder in folders.items():
         engine.load_adapter(key, folder)
     prompt = engine.run([engine.request(TEXT, 9, 4)])[0].latents.tobytes()
@@ -63,10 +63,42 @@ def test_adapters_and_the_base_model_share_a_batch_and_each_equals_its_merged_we
     }
     for key in keys:
         merged = model if key is None else write_merged(tmp_path / f"merged {key}", model, folders[key])
-        plain = LocalEngine(merged, device, **small, **settings | {"quantization": None})
+        plain = LocalEngine(merged, device, **SMALL, **settings | {"quantization": None})
         expected = np.concatenate([take.latents for take in plain.run(requests)])
         assert relative_error(actual[key], expected) < tolerance
         assert key is None or relative_error(actual[None], expected) > 0.09
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_an_adapter_adds_little_to_the_error_of_fp8(tmp_path, device):
+    adapter, results = write_adapter(tmp_path / "adapter", rank=16, modules=ATTENTION + MLP + PROJECTIONS), []
+    backend = Backend("cpu", "CPU", "float32", "torch", []) if device == "cpu" else None
+    for quantization in ("fp8", None):
+        engine = LocalEngine(DEMO, device, backend, quantization=quantization, lora_config=EVERYWHERE, **SMALL)
+        engine.load_adapter(0, adapter)
+        takes = engine.run([engine.request(TEXT, seed, 1) for seed in range(3)] * 2, adapters=[None] * 3 + [0] * 3)
+        results.append(np.concatenate([take.latents for take in takes]).reshape(2, -1))
+    (base_fp8, adapted_fp8), (base, adapted) = results
+    assert (
+        relative_error(adapted_fp8, adapted) < 1.5 * relative_error(base_fp8, base) < relative_error(base, adapted) / 2
+    )
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="runs in Triton's interpreter")
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_whole_step_with_an_adapter_is_the_same_through_the_kernels(tiny, tmp_path, quantization):
+    pytest.importorskip("triton")
+    model, takes = tiny("2", stops=False), {}
+    adapter = write_adapter(tmp_path / "adapter", model, modules=ATTENTION + MLP + PROJECTIONS)
+    settings = {"quantization": quantization, "lora_config": EVERYWHERE, "inference_timesteps": 2, "max_model_len": 64}
+    for kernels in ("triton", "torch"):
+        engine = LocalEngine(model, backend=Backend("cpu", "CPU", "float16", kernels, []), **settings, **SMALL)
+        engine.load_adapter(0, adapter)
+        takes[kernels] = engine.run([engine.request("Hi.", 0, 1)] * 2, adapters=[None, 0])
+    for take, expected in zip(*takes.values(), strict=True):
+        assert relative_error(take.latents, expected.latents) < 3e-3
+        assert relative_error(take.audio, expected.audio) < 3e-3
+    assert relative_error(*(take.latents for take in takes["triton"])) > 3e-2
 
 
 @pytest.mark.parametrize("settings", [{"dtype": "float16"}, {"quantization": "int8"}], ids=str)

@@ -3,14 +3,13 @@ import pytest
 import torch
 
 from tests.support.checkpoints import add_outlier_channels, overflow_float16, rewrite_checkpoint
-from tests.support.engine import LocalEngine, relative_error
+from tests.support.engine import SMALL, LocalEngine, relative_error
 from voxpool import CheckpointError
 from voxpool.checkpoint.files import DEMO
 from voxpool.ops.operands import Quantized
 from voxpool.ops.reference import Ops
 
 TEXT = "We left early today."
-SMALL = {"max_num_seqs": 8, "num_kvcache_blocks": 16, "max_num_batched_tokens": 64}
 
 
 @pytest.fixture(scope="module")

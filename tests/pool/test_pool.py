@@ -216,6 +216,13 @@ async def test_adapters_come_and_go_on_every_worker_while_requests_run(pair, tin
     assert await pair.list_loras() == [{"name": "b"}, {"name": "c"}]
 
 
+@on_the_module_loop
+async def test_of_two_registrations_of_one_name_at_once_only_one_succeeds(pair, tmp_path):
+    rivals = (pair.register_lora("rival", write_adapter(tmp_path / str(seed), seed=seed)) for seed in range(2))
+    won, lost = await asyncio.gather(*rivals, return_exceptions=True)
+    assert won == await pair.unregister_lora("rival") and "already registered" in str(lost)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 @pytest.mark.parametrize("devices", [[0], "all"])
 def test_a_gpu_that_is_not_there_is_an_error_with_its_cause_and_fix(devices):
@@ -226,7 +233,7 @@ def test_a_gpu_that_is_not_there_is_an_error_with_its_cause_and_fix(devices):
 
 
 def test_unknown_and_invalid_settings_are_named():
-    for settings in ({"max_num_seq": 4}, {"max_num_seqs": 0}, {"dtype": "half"}):
+    for settings in ({"max_num_seq": 4}, {"max_num_seqs": 0}, {"dtype": "half"}, {"worker_timeout": 1}):
         with pytest.raises(ValueError, match=next(iter(settings))):
             VoxCPM.from_pretrained(**settings)
 

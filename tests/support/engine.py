@@ -20,6 +20,8 @@ from voxpool.runtime.startup import load
 from voxpool.scheduler.scheduler import Scheduler
 from voxpool.text.tokenizer import Tokenizer
 
+SMALL = {"max_num_seqs": 8, "num_kvcache_blocks": 16, "max_num_batched_tokens": 64}
+
 
 def relative_error(actual, expected):
     actual, expected = (torch.as_tensor(x).detach().double() for x in (actual, expected))
@@ -44,10 +46,11 @@ class Take:
 
 
 class LocalEngine:
-    def __init__(self, folder, device="cpu", **settings):
+    def __init__(self, folder, device="cpu", backend=None, **settings):
+        """A `backend` is used as it is, even where the settings would be refused."""
         config = EngineConfig(**settings)
         with torch.inference_mode():
-            self.loaded = load(folder, config, choose_backend(probe(), device, config))
+            self.loaded = load(folder, config, backend or choose_backend(probe(), device, config))
         self.runner, self.config = self.loaded.runner, self.loaded.runner.model.config
         self.scheduler = Scheduler(self.config, self.loaded.capacity, config.enable_prefix_caching)
         self.tokenizer = Tokenizer(folder, self.config.lm_config.vocab_size)

@@ -54,14 +54,18 @@ def load(
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     free, total = torch.cuda.mem_get_info()
-    # Others may hold part of the card. The context is already missing from `free`, so that estimate errs safe.
-    free_share = free if is_restart else free / workers_on_device  # after a restart, its siblings have theirs
-    budget = int(min(config.gpu_memory_utilization * total / workers_on_device, free_share)) - _DRIVER_BYTES
+    budget = memory_share(free, total, config.gpu_memory_utilization, workers_on_device, is_restart) - _DRIVER_BYTES
     try:
         return _load(folder, config, backend, budget, report)
     except torch.OutOfMemoryError:
         needed = max(torch.cuda.memory_reserved(), sum(file.stat().st_size for file in weight_files(folder)))
         raise _too_little_memory(f"more than {needed / _GIB:.1f}", config, budget, free) from None
+
+
+def memory_share(free: int, total: int, utilization: float, workers_on_device: int, is_restart: bool) -> int:
+    """Others may hold part of the card. The context is already missing from `free`, so that estimate errs safe."""
+    free_share = free if is_restart else free / workers_on_device  # after a restart, its siblings have theirs
+    return int(min(utilization * total / workers_on_device, free_share))
 
 
 def _load(folder: Path, config: EngineConfig, backend: Backend, budget: int, report: Callable[[str], None]) -> Loaded:
