@@ -79,9 +79,8 @@ def test_an_adapter_adds_little_to_the_error_of_fp8(tmp_path, device):
         takes = engine.run([engine.request(TEXT, seed, 1) for seed in range(3)] * 2, adapters=[None] * 3 + [0] * 3)
         results.append(np.concatenate([take.latents for take in takes]).reshape(2, -1))
     (base_fp8, adapted_fp8), (base, adapted) = results
-    assert (
-        relative_error(adapted_fp8, adapted) < 1.5 * relative_error(base_fp8, base) < relative_error(base, adapted) / 2
-    )
+    allowed = 1.5 * relative_error(base_fp8, base)
+    assert relative_error(adapted_fp8, adapted) < allowed < relative_error(base, adapted) / 2
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs in Triton's interpreter")
