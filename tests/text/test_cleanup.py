@@ -11,6 +11,8 @@ from voxpool.text.cleanup import end_sentence, is_speakable, strip_decoration
         ("**Buy** _oat_ ~~cow~~ `milk` 🥛!", "Buy oat cow milk!"),
         ("2 * 3, 2*3, (1+2)*4, x * y and *5* or **10** *6*", "2 × 3, 2×3, (1+2)×4, x × y and 5 or 10 6"),
         ("See [the docs](https://a.org/b_(c)) or ![a cat](cat.png)[^1].", "See the docs or a cat."),
+        ("See [more][docs], [this][1] or [that][].[2][3]", "See more, this or that."),
+        ('[docs]: https://a.org/b "Title" [2]: ./b.md [Anna]: Hello.', "Anna: Hello."),
         ("Go to https://www.example.com/a/b?c=1, then <https://x.org>.", "Go to example.com, then x.org."),
         ("<p>Tom &amp; <b>Jerry</b><br/>run</p> if a < b and c > d", "Tom & Jerry run if a < b and c > d"),
         ("snake_case and C# cost \\$5", "snake case and C# cost $5"),

@@ -54,6 +54,31 @@ def test_values_are_spelled_out(reader, written, spoken):
 
 
 @pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("1 1/2, 2¼, 1-3/8 or ½ cup", "one and a half, two and a quarter, one and three eighths or one half cup"),
+        ("1/2-1 cup at 12 1/2%", "one half to one cup at twelve and a half percent"),
+        ("24/7, 9/11 and 120/80", "twenty four seven, nine eleven and one hundred and twenty over eighty"),
+        ("867-5309", "eight six seven, five three zero nine"),
+        ("(415) 555-1234", "four one five, five five five, one two three four"),
+        ("+44 20 7946 0958", "plus four four, two zero, seven nine four six, zero nine five eight"),
+        ("ZIP 02134", "ZIP zero two one three four"),
+        ("5-10% in 1.5-2.5 hours", "five to ten percent in one point five to two point five hours"),
+        ("$5-10 or $5–$10", "five to ten dollars or five dollars to ten dollars"),
+        ("$0.50-1.00 or $1.5-2 million", "fifty cents to one dollar or one point five to two million dollars"),
+        ("1914-18 and 9am-5pm", "nineteen fourteen to eighteen and nine AM to five PM"),
+        ("750-1250", "seven hundred and fifty to one thousand two hundred and fifty"),
+        ("1000 or 10 000, in room 5 100 people", "one thousand or ten thousand, in room five one hundred people"),
+        ("4x4, 10x, 18+ and ~5±2", "four by four, ten times, eighteen plus and about five plus or minus two"),
+        ("$5/month or 99¢", "five dollars per month or ninety nine cents"),
+        ("2024-01-15, COVID-19", "the fifteenth of january twenty twenty four, COVID-nineteen"),
+    ],
+)
+def test_codes_fractions_and_ranges_are_read_as_people_say_them(reader, written, spoken):
+    assert normalize(written, "en", reader.read) == spoken
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "J'ai 3 chats.",
@@ -81,7 +106,7 @@ def test_text_that_shows_no_language_takes_that_of_its_surroundings(reader):
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
-@given(st.text('0123456789$€¥.,:/-%×= "\\as元{}', max_size=20), st.sampled_from(["en", "zh"]))
+@given(st.text('0123456789$€¥.,:/-%×½+x= "\\as元{}', max_size=20), st.sampled_from(["en", "zh"]))
 def test_any_text_is_normalised_with_its_hints_intact(reader, text, language):
     def read(*question):
         assert has_numbers(text, language)

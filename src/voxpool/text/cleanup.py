@@ -12,6 +12,7 @@ from voxpool.errors import InvalidRequestError
 
 HINT = r"\{[A-Za-z][A-Za-z0-9ü: ]{0,80}\}"  # a pronunciation: {xin1} or {HH AH0 L OW1}
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u3001-\u303f\u30fc\uff01-\uff60]"  # written without spaces
+_LINK_DEFINITION = r"\[[^\[\]^]{1,80}\]: <?(?:https?://|mailto:|[./#])\S+(?: \"[^\"]*\")?"  # [docs]: address "title"
 
 _SPEAKABLE = regex.compile(r"(?!\p{Extended_Pictographic})[\p{L}\p{N}]")
 # Joiners (U+200C and U+200D) stay: Persian and Indic spelling needs them.
@@ -31,6 +32,9 @@ _RULES = [
         (rf"(?i)</?(?:{_BLOCK_TAGS}){_ATTRIBUTES}>", " "),
         (r"!\[(?=[^\]]{0,400}\]\()", ""),  # an image leaves its caption
         (r"\]\((?:[^()\s]|\([^()\s]*\))*(?: \"[^\"]*\")?\)", ""),  # a link leaves its words
+        (r"(?<=(?<![\w\]])\[(?![0-9]+\])[^\[\]]{1,400})\]\[[^\[\]]{0,80}\]", ""),  # so does a reference
+        (_LINK_DEFINITION, ""),
+        (r"(?<=[.,;:!?\"”])(?:\[[0-9]{1,3}\])+", ""),  # citation marks
         (r"\[\^\w+\]:?|^\[[ xX]\] ", ""),  # footnote marks and check boxes
         (r"<?https?://(?:www\.)?([\w-]+(?:\.[\w-]+)*)(?:[/:?#][!-~]*[\w/=])?/?>?", r"\1"),  # an address leaves its site
         (r"\\(?=[*_#\[\]()`~.!$|-])", ""),
@@ -47,6 +51,9 @@ _RULES = [
         (r" (?=[,.!?](?: |$)|[，。！？])", ""),
     )
 ]
+_FRONT_MATTER = regex.compile(
+    r"\ufeff?(?:---[ \t]*\R[a-z][\w-]*:.{0,8000}?\R(?:---|\.\.\.)|\+\+\+\R.{0,8000}?\R\+\+\+)[ \t]*\R", regex.DOTALL
+)
 _ENTITY = regex.compile(r"&#?\w{2,8};")
 _ENDING = regex.compile(r"(?r)[\s,;:，；：、،—–-]*(?P<closers>[\p{Pe}\p{Pf}\p{Pi}\"']*)$")
 _FINISHED = regex.compile(r"(?r)[\p{Sentence_Terminal}…][\p{Pe}\p{Pf}\p{Pi}\"'*_\s\p{So}\ufe0f]*$")
@@ -69,6 +76,11 @@ def require_unicode(text: str, what: str = "text") -> None:
 def drop_invisible(text: str) -> str:
     """Remove control characters, soft hyphens, byte order marks and the like. White space stays."""
     return str(_INVISIBLE.sub("", text))
+
+
+def drop_front_matter(text: str) -> str:
+    """Remove the YAML or TOML that a Markdown file may open with. It is the one rule that needs the whole text."""
+    return text[found.end() :] if (found := _FRONT_MATTER.match(text)) else text
 
 
 def strip_decoration(text: str) -> str:

@@ -12,11 +12,12 @@ import regex
 
 from voxpool.text.cleanup import HINT
 from voxpool.text.language import Language
+from voxpool.text.notation import expand_notation
 
 Reader = Callable[[str, str], str]  # (text, language) to words: NumberReader.read
 
 _HINT = regex.compile(f"({HINT})")
-_DIGIT = regex.compile(r"[0-9０-９]")
+_DIGIT = regex.compile(r"[0-9０-９¼-¾⅐-⅞]")
 _AMOUNT = r"(?P<whole>[0-9]{1,3}(?:,[0-9]{3}){1,5}(?![0-9])|[0-9]{1,18})(?:\.(?P<fraction>[0-9]+))?"
 _OPERATORS = {
     "×": ("times", "乘"),
@@ -112,6 +113,7 @@ def _english(text: str, read: Reader) -> str:
         return f"{' ' * before.isalpha()}{words}{' ' * after.isalpha()}"
 
     text = _OPERATOR.sub(lambda found: f" {_OPERATORS[found[1]][0]} ", text)
+    text = expand_notation(text)
     for pattern, replacement in _ENGLISH_RULES:
         text = pattern.sub(replacement, text)
     return str(_ENGLISH_NUMBER.sub(in_words, _ENGLISH_MONEY.sub(_english_money, text)))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import regex
 
 from voxpool.errors import InvalidRequestError
-from voxpool.text.cleanup import end_sentence, is_speakable, require_unicode
+from voxpool.text.cleanup import drop_front_matter, end_sentence, is_speakable, require_unicode
 from voxpool.text.language import Language, detect_language
 from voxpool.text.layout import NO_PAUSE, Pause, find_breaks
 from voxpool.text.normalize import has_numbers, normalize
@@ -109,6 +109,8 @@ async def read_lines(
     text: str | AsyncIterator[str], max_seconds: float, numbers: NumberReader | None
 ) -> AsyncGenerator[Line, None]:
     """Lines of at most `max_seconds`, made as they are asked for. With `numbers`, they are cleaned and normalised."""
+    if numbers and isinstance(text, str):
+        text = drop_front_matter(text)
     sample = text[:SAMPLE_LENGTH] if isinstance(text, str) else ""
     splitter = Splitter(max_seconds, clean=numbers is not None, live=not isinstance(text, str), sample=sample)
     parts = _whole_parts(text, splitter) if isinstance(text, str) else _live_parts(text, splitter)
