@@ -53,6 +53,10 @@ async def test_an_async_v1_program_with_every_argument_by_position(tiny):
         by_position = [chunk async for chunk in server.generate("Hello.", None, "", None, 3, 1.0, 2.0, None, 7)]
         by_name = [chunk async for chunk in server.generate("Hello.", max_generate_length=3, seed=7)]
         assert np.array_equal(np.concatenate(by_position), np.concatenate(by_name))
+        with pytest.raises(ValueError, match="LoRA 'anna' is not registered"):
+            await anext(server.generate("Hello.", None, "", None, 3, 1.0, 2.0, "anna"))
+        with pytest.raises(ValueError, match="ref_audio_latents must be the bytes"):
+            await anext(server.generate("Hello.", ref_audio_latents="clip.wav"))
         with pytest.raises(ValueError, match="Only VoxCPM2"):
             await anext(server.generate("Hello.", ref_audio_latents=bytes(256)))
     finally:

@@ -1,5 +1,6 @@
 """The engine's settings, checked once and then shared by the pool and its workers."""
 
+import difflib
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -60,9 +61,9 @@ class EngineConfig(BaseModel):
     gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
     enforce_eager: bool = False
     lora_config: LoRAConfig | None = None
-    dtype: DType | Literal["auto"] = "auto"
+    dtype: Literal["auto", DType] = "auto"
     quantization: Quantization | None = None
-    kernels: Kernels | Literal["auto"] = "auto"
+    kernels: Literal["auto", Kernels] = "auto"
     num_kvcache_blocks: int | None = Field(default=None, ge=1)  # of 256 positions each; None: by the memory left
     enable_prefix_caching: bool = True
     max_queued_requests: int | None = Field(default=None, ge=0)
@@ -72,6 +73,9 @@ class EngineConfig(BaseModel):
 
     @classmethod
     def checked(cls, **settings: Any) -> "EngineConfig":
+        for name in settings.keys() - cls.model_fields.keys():
+            close = difflib.get_close_matches(name, [*cls.model_fields, "model", "devices", "voices_dir"], 1)
+            raise ConfigError(f"There is no setting {name!r}." + "".join(f" Did you mean {each!r}?" for each in close))
         try:
             return cls(**settings)
         except ValidationError as error:

@@ -13,6 +13,7 @@ import pytest
 from tests.support.listening import SPEECH, speaker
 from tests.support.playback import play
 from tests.support.speaking import clip
+from voxpool import __version__
 from voxpool.cli import main
 
 VOXPOOL = [sys.executable, "-m", "voxpool"]
@@ -116,7 +117,7 @@ def test_a_wrapped_file_in_another_encoding_gives_the_clean_text(run, folder, te
         ("say Hi -o no/a.mp3", "Cannot write no/a.mp3"),
         ("say Hi -o . --format wav", "Is a directory"),
         ("say Hi -o a.mp3 --speed 9", "0.25 to 4"),
-        ("say Hi -o a.mp3 --voice nobody", "no saved voice named 'nobody'"),
+        ("say Hi -o a.mp3 --voice nobody", "no saved voice named 'nobody'. Saved voices: none. Built-in ones: alloy"),
         ("say Hi -o a.mp3 --reference none.wav", "No such file"),
         ("say Hi -o a.wav --reference ./a.wav", "the same file"),
         ("say Hi -o a.mp3 --transcript Hi", "needs --reference"),
@@ -136,6 +137,28 @@ def test_a_mistake_is_a_short_message_and_leaves_nothing(run, command, cause):
     assert not os.listdir()
 
 
+def test_markdown_that_is_not_shown_is_not_spoken(run, folder):
+    links = "\n".join(f"[{name}]: https://example.com/{'a-long-path/' * 8}{name}.html" for name in ("docs", "1"))
+    text = f"---\ntitle: A\ntags: [a, b]\n---\n\nSee [more][docs].\n\n---\nnote: this is text\n\n{links}\n"
+    (folder / "a.md").write_text(text, "utf-8-sig", newline="\r\n")
+    assert run("say", "--file", "a.md", "--show-text") == (0, "See more.\nnote: this is text.\n", "")
+
+
+def test_an_opening_remark_is_announced_as_a_style(run):
+    assert "(Written later.) as a style" in run("say", "(Written later.) We left.", "--show-text")[2]
+
+
+def test_a_files_name_is_not_taken_for_its_words(run, folder):
+    (folder / "book.md").write_text("Hello.")
+    for command, advice in (("say book.md --show-text", "--file"), ("voices add a a.wav --transcript book.md", "cat")):
+        code, _, messages = run(*command.split())
+        assert code == 1 and "book.md is the name of a file" in messages and advice in messages
+
+
+def test_the_version_is_printed(run):
+    assert run("--version") == (0, f"voxpool {__version__}\n", "")
+
+
 def test_voices_are_added_listed_and_removed(run):
     assert run("voices", "add", "her", clip("woman")[0], "--transcript", "Hello.")[0] == 0
     assert run("voices", "add", "him", "--description", "a man")[0] == 0
@@ -152,3 +175,5 @@ def test_doctor_says_what_would_be_used_and_why(run, monkeypatch):
     assert "Model: demo (voxcpm2, 24000 Hz" in output
     code, _, messages = run("doctor", "--devices", "0")
     assert code == 1 and "--devices cpu" in messages
+    monkeypatch.setenv("NANOVLLM_MODEL_PATH", "./none")
+    assert "not a folder" in run("doctor")[2]

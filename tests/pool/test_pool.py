@@ -232,10 +232,27 @@ def test_a_gpu_that_is_not_there_is_an_error_with_its_cause_and_fix(devices):
     assert workers_of_this_process() <= before
 
 
-def test_unknown_and_invalid_settings_are_named():
-    for settings in ({"max_num_seq": 4}, {"max_num_seqs": 0}, {"dtype": "half"}, {"worker_timeout": 1}):
-        with pytest.raises(ValueError, match=next(iter(settings))):
-            VoxCPM.from_pretrained(**settings)
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"device": "cpu"}, "no setting 'device'. Did you mean 'devices'"),
+        ({"max_num_seqs": 0}, "max_num_seqs: .* 1"),
+        ({"dtype": "half"}, r"^Invalid setting. dtype: Input should be 'auto', 'bfloat16', 'float16' or 'float32'.$"),
+        ({"worker_timeout": 1}, "worker_timeout: .* 2"),
+    ],
+)
+def test_unknown_and_invalid_settings_are_named(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        VoxCPM.from_pretrained(**settings)
+
+
+async def test_a_plain_with_in_an_event_loop_says_what_to_write_and_starts_nothing():
+    before = workers_of_this_process()
+    with pytest.raises(TypeError, match=r"async with.*SyncVoxCPM"), (engine := VoxCPM.from_pretrained()):
+        pass
+    with pytest.raises(RuntimeError, match="stopped"):
+        await engine.wait_for_ready()
+    assert workers_of_this_process() <= before
 
 
 def test_a_plain_script_clones_with_no_programs_on_the_path_and_never_imports_torch(tmp_path):

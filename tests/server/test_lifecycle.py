@@ -50,6 +50,17 @@ async def test_a_server_loads_behind_its_probes_and_drains_on_sigterm(tmp_path):
         assert "Traceback" not in server.log and "no API key" not in server.log
 
 
+def test_a_stream_that_outlasts_the_drain_is_aborted_in_one_line_of_the_log(tmp_path):
+    with serving(tmp_path, *DEMO, "--drain-timeout", 0) as server:
+        with server.http.stream("POST", "/generate", json={"target_text": " ".join(SENTENCES)}) as response:
+            server.process.send_signal(signal.SIGINT)
+            with pytest.raises(httpx.RemoteProtocolError):
+                response.read()
+        assert server.process.wait(20) == 0
+        assert "the server is shutting down" in server.log and "POST /generate 500" in server.log
+        assert "Traceback" not in server.log
+
+
 async def test_a_failure_after_audio_has_begun_aborts_the_connection(tmp_path):
     text = " ".join(SENTENCES[:30])
     begun = asyncio.Semaphore(0)
@@ -102,7 +113,11 @@ def test_fastapi_run_serves_the_same_app_from_the_peers_variables(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--model", "./missing"], "missing"), (["--mp3-quality", "best"], "--mp3-quality"), (["--port", "{}"], "in use")],
+    [
+        (["--model", "./missing"], "missing"),
+        (["--dtype", "fp16"], "--dtype (VOXPOOL_DTYPE): Input should be"),
+        (["--port", "{}"], "in use"),
+    ],
 )
 def test_a_server_that_cannot_start_says_why_and_exits(tmp_path, flags, cause):
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -90,10 +90,22 @@ def test_voices_are_saved_listed_used_and_deleted(client, server):
     assert (statuses, listed()) == ([200, 200, 404], builtin)
 
 
-@pytest.mark.parametrize("form", [{"name": "../escape", "prompt": "a man"}, {"name": "empty"}, {"prompt": "a man"}])
-def test_a_voice_that_cannot_be_saved_is_refused(server, form):
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [
+        ({"name": "../escape", "prompt": "a man"}, "cannot name a voice"),
+        ({"name": "empty"}, "`audio_sample`"),
+        ({"prompt": "a man"}, "name"),
+        ({"name": "a", "description": "a man"}, "`prompt`"),
+        ({"name": "a", "audio_sample": "clip.wav", "transcript": "Hi."}, "`ref_text`"),
+        ({"name": "a", "audio_sample": "clip.wav"}, "@PATH"),
+    ],
+)
+def test_a_voice_that_cannot_be_saved_is_refused(server, form, cause):
     response = server.http.post("/v1/audio/voices", files={name: (None, value) for name, value in form.items()})
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+    assert cause in response.json()["error"]["message"]
+    assert "Send a form" in server.http.post("/v1/audio/voices", json=form).text
 
 
 def test_the_model_is_listed_for_the_sdk_and_for_open_webui(client, server):

@@ -2,12 +2,13 @@
 
 import asyncio
 import dataclasses
+import functools
 import os
 import uuid
 import weakref
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NoReturn, ParamSpec
 
 from voxpool.api.adapters import AdapterRegistry
 from voxpool.api.arguments import checked_conditioning, checked_number, checked_seed, checked_style
@@ -27,6 +28,20 @@ from voxpool.pool.devices import Devices, parse_devices
 from voxpool.pool.pool import Pool
 from voxpool.text.number_reader import NumberReader
 from voxpool.text.script import Text, check_text, pieces_of, read_as_one_line, read_lines, take_style
+
+P = ParamSpec("P")
+
+
+def _also_by_v1_positions(generate: Callable[P, AsyncSpeech]) -> Callable[P, AsyncSpeech]:
+    """nano-vllm-voxcpm's v1 classes have no `ref_audio_latents`, so `lora_name` and `seed` come one place earlier."""
+
+    @functools.wraps(generate)
+    def call(*args: Any, **kwargs: Any) -> AsyncSpeech:
+        if any(isinstance(value, kind) for value, kind in zip(args[8:], (str, int), strict=False)):
+            args = (*args[:8], None, *args[8:])
+        return generate(*args, **kwargs)
+
+    return call
 
 
 class AsyncVoxCPM:
@@ -59,6 +74,16 @@ class AsyncVoxCPM:
         if self._starting.cancelled():
             raise WorkerDiedError("The engine was stopped.")
         return self._starting.result()
+
+    def __enter__(self) -> NoReturn:
+        self._starting.cancel()
+        raise TypeError(
+            "Inside a running event loop, as in a notebook, from_pretrained returns an AsyncVoxCPM. "
+            "Use `async with`, or construct voxpool.SyncVoxCPM(model) in its place."
+        )
+
+    def __exit__(self, *_: object) -> None:
+        """Without this, `with` would not get as far as `__enter__`."""
 
     async def __aenter__(self) -> "AsyncVoxCPM":
         try:
@@ -153,6 +178,7 @@ class AsyncVoxCPM:
     async def list_loras(self) -> list[dict[str, str]]:
         return [{"name": name} for name in self._adapters.names()]
 
+    @_also_by_v1_positions
     def generate(
         self,
         target_text: Text,
@@ -180,10 +206,6 @@ class AsyncVoxCPM:
         that share one voice; `split=False` makes it one sequence, as it stands. A segment that runs away is retried if
         none of it has been delivered. `buffered` delivers only whole segments, so that this is always so.
         """
-        shifted: tuple[Any, Any] = ref_audio_latents, lora_name
-        if isinstance(shifted[0], str) or isinstance(shifted[1], int):
-            # nano-vllm-voxcpm's v1 classes have no `ref_audio_latents`, so the next two come one position earlier.
-            ref_audio_latents, lora_name, seed = None, shifted[0], seed if shifted[1] is None else shifted[1]
         chosen_seed = checked_seed(seed)
 
         # Programs for nano-vllm-voxcpm guard only their reads, so the other arguments are checked by the first one.

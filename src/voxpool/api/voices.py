@@ -22,7 +22,7 @@ from voxpool.audio.decode import decode_audio
 from voxpool.audio.joins import end_in_silence
 from voxpool.checkpoint.files import vae_file, weight_files
 from voxpool.config import EngineConfig, home
-from voxpool.errors import ConfigError, InvalidRequestError
+from voxpool.errors import ConfigError, InvalidRequestError, UnknownVoiceError
 from voxpool.request import noise_key
 from voxpool.text.cleanup import is_speakable, require_unicode
 from voxpool.text.language import detect_language
@@ -48,6 +48,10 @@ _VOICES_IN_MEMORY = 256
 
 def voices_folder(chosen: str | os.PathLike[str] | None) -> Path:
     return Path(os.path.expanduser(chosen)).absolute() if chosen else home() / "voices"
+
+
+def unknown_voice(store: VoiceStore, name: str) -> UnknownVoiceError:
+    return UnknownVoiceError(f"{store.unknown(name)} Built-in ones: {', '.join(BUILTIN_VOICES)}.")
 
 
 def check_source(audio: Audio | None, transcript: str | None, description: str | None) -> None:
@@ -127,7 +131,7 @@ class VoiceLibrary:
             raise InvalidRequestError(f"voice must be a name, not {type(voice).__name__}.")
         stamp = self.store.stamp(voice)
         if stamp is None and voice not in _BUILTIN:
-            raise await asyncio.to_thread(self.store.unknown, voice)
+            raise await asyncio.to_thread(unknown_voice, self.store, voice)
         key = (voice, stamp, styled and stamp is not None)  # a built-in voice is used in one way only
         task = self._loaded.pop(key, None)
         if task is None or (task.done() and (task.cancelled() or task.exception())):

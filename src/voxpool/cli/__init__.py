@@ -3,17 +3,27 @@
 import io
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+from voxpool import __version__
 from voxpool.cli import doctor, say, serve, voices
 from voxpool.errors import VoxpoolError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"voxpool {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _voxpool() -> None:
+def _voxpool(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """Speak and serve with the VoxCPM text-to-speech models."""
 
 

@@ -1,5 +1,6 @@
 """The flags that several commands share, and the engine that they describe."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,12 +8,16 @@ from typing import Annotated, Any
 import typer
 
 from voxpool.api import SyncVoxCPM
+from voxpool.errors import InvalidRequestError
 
-Model = Annotated[str, typer.Option(envvar="VOXPOOL_MODEL", help="A folder, a hub id or 'demo'.")]
+Model = Annotated[
+    str, typer.Option(envvar=["VOXPOOL_MODEL", "NANOVLLM_MODEL_PATH"], help="A folder, a hub id or 'demo'.")
+]
 Devices = Annotated[
     str | None,
     typer.Option(
-        envvar="VOXPOOL_DEVICES", help="One for each worker: 0,1 or cpu,cpu or all. Default: GPU 0, else cpu."
+        envvar=["VOXPOOL_DEVICES", "NANOVLLM_SERVERPOOL_DEVICES"],
+        help="One for each worker: 0,1 or cpu,cpu or all. Default: GPU 0, else cpu.",
     ),
 ]
 DType = Annotated[str, typer.Option(envvar="VOXPOOL_DTYPE", help="auto, bfloat16, float16 or float32.")]
@@ -24,12 +29,19 @@ VoicesDir = Annotated[
 ]
 Seed = Annotated[int | None, typer.Option(help="Makes the result repeatable.")]
 
+TRANSCRIPT_ADVICE = 'Give --transcript the words themselves, as in --transcript "$(cat FILE)".'
 _SEQUENCES = 32  # one text's look-ahead: a server's 512 would only take longer to start
 
 
 def note(message: str) -> None:
     """Standard output is for results."""
     print(message, file=sys.stderr)
+
+
+def refuse_file_name(words: str | None, advice: str) -> None:
+    """A bare word such as "docs" is spoken even if a file has that name."""
+    if words and len(os.path.splitext(words)[1]) > 1 and os.path.isfile(words):
+        raise InvalidRequestError(f"{words} is the name of a file. {advice}")
 
 
 def start_engine(model: str, **settings: Any) -> SyncVoxCPM:

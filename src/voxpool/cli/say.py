@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import sys
+import textwrap
 from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import IO, Annotated, Literal
@@ -15,7 +16,7 @@ from rich.console import Console
 from voxpool.api.stream import Waveform
 from voxpool.api.sync import Speech
 from voxpool.api.voice_store import Voice, VoiceStore
-from voxpool.api.voices import BUILTIN_VOICES, voice_from_clip, voices_folder
+from voxpool.api.voices import BUILTIN_VOICES, unknown_voice, voice_from_clip, voices_folder
 from voxpool.audio.encode import FORMATS, AudioEncoder, AudioFileWriter, format_of_path, output_rate
 from voxpool.audio.tempo import check_speed
 from voxpool.cli import options
@@ -25,7 +26,7 @@ from voxpool.errors import InvalidRequestError
 from voxpool.text.duration import estimate_seconds
 from voxpool.text.files import decode_text
 from voxpool.text.number_reader import NumberReader
-from voxpool.text.script import check_text, read_lines
+from voxpool.text.script import check_text, read_lines, take_style
 from voxpool.text.splitter import MAX_SECONDS
 from voxpool.text.subtitles import format_subtitles
 
@@ -60,8 +61,12 @@ def say(
     voices_dir: options.VoicesDir = None,
 ) -> None:
     """Speak a sentence or a book into an audio file."""
+    options.refuse_file_name(text, "To speak what it holds, use --file.")
+    options.refuse_file_name(transcript, options.TRANSCRIPT_ADVICE)
     text = _read_text(text, file, encoding)
     check_text(text)
+    if not instructions and (style := asyncio.run(take_style(text))[0]):
+        options.note(f"VoxCPM2 takes the opening ({textwrap.shorten(style, 60)}) as a style, and does not speak it.")
     if show_text:
         return asyncio.run(_show_text(text, normalize))
 
@@ -146,7 +151,7 @@ def _choose_voice(name: str | None, clip: Path | None, transcript: str | None, s
     if transcript and not clip:
         raise InvalidRequestError("--transcript needs --reference.")
     if name is not None and name not in BUILTIN_VOICES and saved.stamp(name) is None:
-        raise saved.unknown(name)
+        raise unknown_voice(saved, name)
     return voice_from_clip(clip, transcript, EngineConfig.checked()) if clip else name
 
 

@@ -31,6 +31,7 @@ def add(
     """Save a voice from a clip or a description, in place of any with that name. Only a description loads the model."""
     store, name = VoiceStore(voices_folder(voices_dir)), check_name(name)
     check_source(clip, transcript, description)
+    options.refuse_file_name(transcript, options.TRANSCRIPT_ADVICE)
     verb = "Replaced" if store.stamp(name) else "Saved"
     if clip:
         store.save(name, voice_from_clip(clip, transcript, EngineConfig.checked()))

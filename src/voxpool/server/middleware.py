@@ -67,6 +67,12 @@ class Observer:
             if aborted.__cause__:
                 self._service.report_failure(aborted.__cause__, scope)
             raise
+        except asyncio.CancelledError:
+            if not self._service.draining:
+                raise
+            status = 500
+            logger.warning("Aborted request %s: the server is shutting down", request_id)
+            raise ResponseAborted from None
         except Exception as error:
             self._service.report_failure(error, scope)
             if status is not None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
-from voxpool.config import EngineConfig, LoRAConfig
+from voxpool.config import DType, EngineConfig, Kernels, LoRAConfig, Quantization
 from voxpool.errors import ConfigError
 
 
@@ -51,9 +51,9 @@ class Settings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="'info' logs each request.")
 
     devices: CommaList = Field([], description="One worker on each: '0,1', 'cpu,cpu' or 'all'. Default: GPU 0, or CPU.")
-    dtype: str | None = Field(None, description="auto, bfloat16, float16 or float32.")
-    quantization: str | None = Field(None, description="int8 or fp8.")
-    kernels: str | None = Field(None, description="auto, triton, flash-attn or torch.")
+    dtype: Literal["auto", DType] | None = Field(None, description="auto, bfloat16, float16 or float32.")
+    quantization: Quantization | None = Field(None, description="int8 or fp8.")
+    kernels: Literal["auto", Kernels] | None = Field(None, description="auto, triton, flash-attn or torch.")
     max_num_seqs: int = Field(_ENGINE.max_num_seqs, ge=1, description="Sequences that one worker runs at once.")
     max_num_batched_tokens: int | None = Field(None, description="Positions that one step may process.")
     max_model_len: int | None = Field(None, description="Positions in one sequence.")

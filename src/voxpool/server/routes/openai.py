@@ -3,10 +3,10 @@
 from pathlib import PurePath
 from typing import Annotated, Any
 
-from fastapi import APIRouter, File, Form, HTTPException, Request, Response, UploadFile
+from fastapi import APIRouter, Depends, File, Form, HTTPException, Request, Response, UploadFile
 
 from voxpool.api import AsyncSpeech
-from voxpool.errors import UnknownVoiceError
+from voxpool.errors import InvalidRequestError, UnknownVoiceError
 from voxpool.server.responses import SpeechEventsResponse, SpeechFileResponse, SpeechResponse
 from voxpool.server.routes.native import AUDIO_CONTENT
 from voxpool.server.schemas import ListedVoice, OpenAIErrorBody, SpeechRequest, VoiceList
@@ -42,7 +42,19 @@ async def list_voices(request: Request) -> VoiceList:
     return VoiceList(voices=[ListedVoice(id=name, name=name) for name in names])
 
 
-@router.post("/v1/audio/voices")
+async def _check_voice_form(request: Request) -> None:
+    """Name the usual slips. Other unknown fields pass, since clients of other servers send their own."""
+    form = await request.form()
+    for slip, field in (("transcript", "ref_text"), ("description", "prompt")):
+        if slip in form and field not in form:
+            raise InvalidRequestError(f"This route calls the {slip} `{field}`.")
+    if isinstance(clip := form.get("audio_sample"), str) and clip:
+        raise InvalidRequestError("audio_sample must be a file. With curl, write -F audio_sample=@PATH.")
+    if not (clip or form.get("prompt")):
+        raise InvalidRequestError("Send a form with `name`, and a clip as `audio_sample` or a description as `prompt`.")
+
+
+@router.post("/v1/audio/voices", dependencies=[Depends(_check_voice_form)])
 async def save_voice(
     request: Request,
     name: Annotated[str, Form(examples=["narrator"])],
