@@ -14,8 +14,9 @@ PITCH_SPLIT_HZ = 160.0  # between the demo model's two voices
 
 @cache
 def _whisper():
-    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
 
+    logging.set_verbosity_error()  # or each call warns, which buries the figures that tests print
     name = "openai/whisper-base"
     return WhisperProcessor.from_pretrained(name), WhisperForConditionalGeneration.from_pretrained(name)
 

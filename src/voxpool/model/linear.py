@@ -9,7 +9,7 @@ from voxpool.checkpoint.weights import Weights
 from voxpool.config import LoRAConfig, Quantization
 from voxpool.errors import CheckpointError
 from voxpool.ops.operands import LowRank, Matrix, Quantized, is_fp8
-from voxpool.ops.reference import Ops
+from voxpool.ops.reference import Ops, pack_weight
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,9 @@ class Builder:
     def joined(self, parts: dict[str, Tensor], gains: dict[str, float], column_gains: Tensor | float = 1.0) -> Linear:
         """One layer whose output is that of all `parts`, some of them multiplied by a gain."""
         matrix = torch.cat([part.mul_(gains.get(name, 1.0)) for name, part in parts.items()]).mul_(column_gains)
-        weight: Matrix = self._cast(next(iter(parts)), matrix)
-        if self.quantization:
-            weight = (Quantized.int8 if self.quantization == "int8" else Quantized.fp8)(matrix, self.dtype)
+        cast = self._cast(next(iter(parts)), matrix)
+        quantize = Quantized.int8 if self.quantization == "int8" else Quantized.fp8
+        weight = quantize(matrix, self.dtype) if self.quantization else pack_weight(cast)
         lora = self._low_rank({name: len(part) for name, part in parts.items()}, matrix.size(1), gains, column_gains)
         return Linear(self.ops, weight, None, lora)
 

@@ -11,10 +11,23 @@ from torch import Tensor
 
 from voxpool.ops.operands import LowRank, Matrix, Quantized, ResidualUnit, Tails, TokenBatch, is_fp8
 
+_LEAST_PACKED_SIZE = 1 << 20
+
 
 def residual_dtype(dtype: torch.dtype) -> torch.dtype:
     """float16 lacks the range for a transformer's residual stream and the branches that add to it."""
     return torch.float32 if dtype == torch.float16 else dtype
+
+
+def pack_weight(weight: Tensor) -> Tensor:
+    """A large float32 weight on an x86 CPU, in oneDNN's layout: for a few rows, several times faster than BLAS.
+
+    Only `Ops` can read the result. Given a plain weight, oneDNN may lay it out anew for every product.
+    """
+    is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if weight.is_cpu and is_x86 and weight.dtype == torch.float32 and weight.numel() >= _LEAST_PACKED_SIZE:
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight)
+    return weight
 
 
 def snake(x: Tensor, alpha: Tensor) -> Tensor:
@@ -80,8 +93,9 @@ class Ops:
                 scales = x.scales[:, None], weight.scales[None]
                 return torch._scaled_mm(x.values, weight.values.T, *scales, out_dtype=dtype, use_fast_accum=True)
         x, weight = (matrix.dense() if isinstance(matrix, Quantized) else matrix for matrix in (x, weight))
-        if x.is_cpu and x.dtype == torch.float32 and weight.numel() >= 1 << 20 and torch.backends.mkldnn.is_available():
-            return F.linear(x.to_mkldnn(), weight).to_dense()  # for a few rows, oneDNN is far faster than BLAS
+        if weight.is_mkldnn:
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+            return product
         if dtype == x.dtype:
             return F.linear(x, weight)
         return torch.mm(x, weight.T, out_dtype=dtype) if x.is_cuda else F.linear(x.to(dtype), weight.to(dtype))
