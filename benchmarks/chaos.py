@@ -14,6 +14,7 @@ import contextlib
 import io
 import json
 import random
+import re
 import signal
 import tempfile
 from collections import Counter
@@ -121,7 +122,8 @@ def soak(folder: Path, requests: int, fault_every: int, phases: int = 4, users: 
             outcomes += asyncio.run(run_requests(server, numbers, users, fault_every, seed))
             snapshots.append(snapshot(server))
         restarts = sum(worker["restarts"] for worker in server.workers())
-    return {"outcomes": dict(outcomes), "restarts": restarts, "resources": snapshots}
+        causes = Counter(re.findall(r"failed with (\w+: [^.]*)", server.log))  # of the unavailable and the aborted
+    return {"outcomes": dict(outcomes), "causes": dict(causes), "restarts": restarts, "resources": snapshots}
 
 
 if __name__ == "__main__":
