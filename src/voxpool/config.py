@@ -73,9 +73,10 @@ class EngineConfig(BaseModel):
 
     @classmethod
     def checked(cls, **settings: Any) -> "EngineConfig":
-        for name in settings.keys() - cls.model_fields.keys():
-            close = difflib.get_close_matches(name, [*cls.model_fields, "model", "devices", "voices_dir"], 1)
-            raise ConfigError(f"There is no setting {name!r}." + "".join(f" Did you mean {each!r}?" for each in close))
+        if unknown := next((name for name in settings if name not in cls.model_fields), None):
+            close = difflib.get_close_matches(unknown, [*cls.model_fields, "model", "devices", "voices_dir"], 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise ConfigError(f"There is no setting {unknown!r}.{hint}")
         try:
             return cls(**settings)
         except ValidationError as error:
