@@ -11,6 +11,9 @@ def pytest_configure(config):
     home = tempfile.TemporaryDirectory(prefix="voxpool-tests-")
     config.add_cleanup(home.cleanup)
     os.environ["VOXPOOL_HOME"] = home.name
+    # librosa compiles through numba. Two processes that fill one numba cache at once can leave mismatched files in it,
+    # which crash every later reader (numba/numba#10128), so each test process has its own.
+    os.environ["NUMBA_CACHE_DIR"] = os.path.join(home.name, "numba")
     # With few cores, threads that spin while another process works only slow both down.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
