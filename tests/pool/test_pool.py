@@ -108,6 +108,22 @@ async def test_idle_readers_are_paused_and_preempted_and_lose_nothing(tiny, monk
 
 
 @on_the_module_loop
+async def test_a_crowd_with_one_new_clip_shares_the_work_even_if_the_first_caller_leaves(pair, monkeypatch):
+    clip, encode, callers = (SPEECH / "man.wav").read_bytes()[:-2] + b"\1\2", pair._pool.encode_audio, []
+
+    async def watched(samples):
+        callers.append(asyncio.current_task())
+        if len(callers) == 1:
+            callers[0].cancel()
+        return await encode(samples)
+
+    monkeypatch.setattr(pair._pool, "encode_audio", watched)
+    results = await asyncio.gather(*(pair.encode_latents(clip) for _ in range(12)), return_exceptions=True)
+    assert len(callers) == 2
+    assert [result for result in results if isinstance(result, bytes)] == [await pair.encode_latents(clip)] * 11
+
+
+@on_the_module_loop
 async def test_staggered_short_and_long_requests_keep_their_own_words_and_voices(pair):
     long = [" ".join(SENTENCES[first : first + 4]) for first in (0, 4)]
     texts = ["Hello.", long[0], "Morning.", long[1], "Hello.", long[0]]

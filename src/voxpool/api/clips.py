@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections import OrderedDict
 from typing import Literal
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ class ClipEncoder:
 
     def __init__(self) -> None:
         self._latents: OrderedDict[tuple[bytes, Role], bytes] = OrderedDict()
+        self._turns: WeakValueDictionary[tuple[bytes, Role], asyncio.Lock] = WeakValueDictionary()
 
     async def encode(self, session: Session, audio: bytes, role: Role) -> bytes:
         if not isinstance(audio, bytes | bytearray | memoryview):
@@ -29,14 +31,20 @@ class ClipEncoder:
         if role not in ("prompt", "reference"):
             raise InvalidRequestError(f'role must be "prompt" or "reference", not {role!r}.')
         key = await asyncio.to_thread(lambda: (hashlib.sha256(audio).digest(), role))
-        latents = self._latents.pop(key, None)
-        if latents is None:
-            samples = await asyncio.to_thread(lambda: whole_patches(session, clip_samples(session, bytes(audio)), role))
-            latents = await session.pool.encode_audio(samples)
-        self._latents[key] = latents
+        # Of callers who bring one clip together, the first encodes it. If that one leaves, the next takes over.
+        async with self._turns.setdefault(key, asyncio.Lock()):
+            latents = self._latents.pop(key, None)
+            if latents is None:
+                samples = await asyncio.to_thread(_encoder_input, session, audio, role)
+                latents = await session.pool.encode_audio(samples)
+            self._latents[key] = latents
         if len(self._latents) > _CACHED_CLIPS:
             self._latents.popitem(last=False)
         return latents
+
+
+def _encoder_input(session: Session, audio: bytes, role: Role) -> bytes:
+    return whole_patches(session, clip_samples(session, bytes(audio)), role)
 
 
 def clip_samples(session: Session, audio: bytes) -> NDArray[np.float32]:
