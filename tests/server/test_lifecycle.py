@@ -128,6 +128,13 @@ def test_a_server_that_cannot_start_says_why_and_exits(tmp_path, flags, cause):
     assert "Traceback" not in result.stderr
 
 
+def test_a_misspelt_key_variable_is_named_in_the_log_without_its_value(tmp_path):
+    with serving(tmp_path, *DEMO, ready=False, VOXPOOL_APIKEY="hidden-value") as server:
+        assert server.http.get("/health").is_success
+        assert "VOXPOOL_APIKEY is not a setting, and has no effect. Did you mean VOXPOOL_API_KEY?" in server.log
+        assert "hidden-value" not in server.log
+
+
 @pytest.mark.parametrize(
     ("address", "key", "warnings"), [("0.0.0.0", [], 1), ("::", [], 1), ("0.0.0.0", ["k"], 0), ("::1", [], 0)]
 )

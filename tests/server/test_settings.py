@@ -6,6 +6,7 @@ import pytest
 
 from voxpool.errors import ConfigError
 from voxpool.server import Settings
+from voxpool.server.settings import unknown_variables
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +67,18 @@ def test_a_blank_key_does_not_open_the_server(key):
 def test_the_port_variable_that_kubernetes_injects_is_ignored(environment):
     environment(VOXPOOL_PORT="tcp://10.0.0.7:80")
     assert Settings.load().port == 8000
+
+
+def test_only_variables_that_nothing_reads_are_called_unknown(environment):
+    environment(VOXPOOL_HOME="/data", voxpool_max_num_seqs="3", VOXPOOLS="2")
+    links = "SERVICE_HOST SERVICE_PORT SERVICE_PORT_HTTP PORT_80_TCP PORT_80_TCP_ADDR CANARY_PORT CANARY_SERVICE_HOST"
+    environment(**{f"VOXPOOL_{name}": "80" for name in links.split()})
+    assert (Settings.load().max_num_seqs, unknown_variables()) == (3, [])
+    environment(VOXPOOL_DEVICE="1", VOXPOOL_ZZZ="1")
+    assert unknown_variables() == [
+        "VOXPOOL_DEVICE is not a setting, and has no effect. Did you mean VOXPOOL_DEVICES?",
+        "VOXPOOL_ZZZ is not a setting, and has no effect.",
+    ]
 
 
 def test_the_manual_lists_every_setting():

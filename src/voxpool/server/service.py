@@ -20,7 +20,7 @@ from voxpool.audio.codecs import Mp3Options
 from voxpool.errors import InvalidRequestError, OverloadedError, VoxpoolError
 from voxpool.server.adapters import Adapters, SharedAdapters
 from voxpool.server.metrics import Metrics
-from voxpool.server.settings import Settings
+from voxpool.server.settings import Settings, unknown_variables
 from voxpool.text.script import Text
 
 logger = logging.getLogger("voxpool")
@@ -48,6 +48,8 @@ class Service:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Load the model in the background, so that the probes answer meanwhile."""
+        for warning in unknown_variables():
+            logger.warning(warning)
         loading = asyncio.create_task(self._load())
         try:
             yield

@@ -1,6 +1,8 @@
 """The service's settings. Each field is a `voxpool serve` flag and a `VOXPOOL_<NAME>` variable."""
 
+import difflib
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -35,6 +37,7 @@ _ENGINE_FIELDS = {
     *("voices_dir", "min_audio_seconds", "max_audio_seconds"),
 }
 _PEER_DEFAULT_MODEL = "~/VoxCPM1.5"
+_SERVICE_LINK = re.compile(r"(^|_)(SERVICE_(HOST|PORT)|PORT$|PORT_\d)")  # Kubernetes sets these for each Service
 
 
 class Settings(BaseSettings):
@@ -166,6 +169,17 @@ PEER_VARIABLES = {
         if name.startswith(("mp3_", "lora_")) and name not in ("lora_dir", "lora_shared")
     },
 }
+
+
+def unknown_variables() -> list[str]:
+    """A warning for each `VOXPOOL_` variable that nothing reads: a misspelt key would leave the server open."""
+    known, warnings = ["HOME", *map(str.upper, Settings.model_fields)], []
+    for variable in sorted(os.environ):
+        prefix, _, name = variable.upper().partition("_")
+        if prefix == "VOXPOOL" and name not in known and not _SERVICE_LINK.search(name):
+            advice = "".join(f" Did you mean VOXPOOL_{near}?" for near in difflib.get_close_matches(name, known, 1))
+            warnings.append(f"{variable} is not a setting, and has no effect.{advice}")
+    return warnings
 
 
 def _spellings(field: str) -> str:
