@@ -1,5 +1,6 @@
 import asyncio
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -34,6 +35,23 @@ def test_graph_replay_equals_eager(quantization):
     replayed, eager = (engine.run(mixed_requests(engine), every=1) for engine in engines)
     for one, other in zip(replayed, eager, strict=True):
         assert np.array_equal(one.audio, other.audio)
+
+
+def test_each_kernel_gets_its_own_launcher_however_the_compiling_threads_interleave(request):
+    from voxpool.ops.kernels import attention, matmul, rowwise, vae
+
+    def speak():
+        engine = start(enforce_eager=True)
+        return np.concatenate([take.audio for take in engine.run(mixed_requests(engine))])
+
+    expected, interval = speak(), sys.getswitchinterval()
+    request.addfinalizer(lambda: sys.setswitchinterval(interval))
+    sys.setswitchinterval(1e-6)
+    for _ in range(10):
+        for module in (attention, matmul, rowwise, vae):
+            for kernel in vars(module).values():
+                getattr(kernel, "device_caches", {}).clear()  # as in a new process, with the disk cache warm
+        assert np.array_equal(speak(), expected)
 
 
 def test_the_pytorch_ops_replay_as_graphs_too():

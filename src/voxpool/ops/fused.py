@@ -62,13 +62,13 @@ class TritonOps(Ops):
                     dry_run()
             finally:
                 self._compiling = None
-            device = torch.cuda.current_device()
-
-            def build_launcher(kernel: Any) -> object:
-                torch.cuda.set_device(device)
-                return (kernel.result() if hasattr(kernel, "result") else kernel).run
-
-            list(executor.map(build_launcher, set(kernels.values())))
+            compiled = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in set(kernels.values())]
+            # The threads only fill the disk cache. All launchers are C modules of one name, which Python reloads into
+            # one object, so of two threads that load at once, one can get the other's.
+            launcher = triton.runtime.driver.active.launcher_cls
+            list(executor.map(lambda kernel: launcher(kernel.src, kernel.metadata), compiled))
+        for kernel in compiled:
+            _ = kernel.run  # loads the kernel and its launcher
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         options |= {"OVERLAP": self._overlap, "launch_pdl": self._overlap}
