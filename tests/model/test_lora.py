@@ -44,7 +44,8 @@ def test_adapters_and_the_base_model_share_a_batch_and_each_equals_its_merged_we
     tmp_path, device, settings, tolerance
 ):
     # With weights that int8 holds exactly, only the adapters are on trial.
-    model = rewrite_checkpoint(tmp_path / "model", DEMO, round_to_int8) if "quantization" in settings else DEMO
+    quantised = "quantization" in settings
+    model = rewrite_checkpoint(tmp_path / "model", DEMO, round_to_int8) if quantised else DEMO
     folders = {
         0: write_adapter(tmp_path / "lm", model, 8, dit=False, strength=0.1),
         1: write_adapter(tmp_path / "dit", model, 32, seed=1),
@@ -63,7 +64,8 @@ def test_adapters_and_the_base_model_share_a_batch_and_each_equals_its_merged_we
     }
     for key in keys:
         merged = model if key is None else write_merged(tmp_path / f"merged {key}", model, folders[key])
-        plain = LocalEngine(merged, device, **SMALL, **settings | {"quantization": None})
+        # Only float32 holds the weights as exactly as int8 and its scales do.
+        plain = LocalEngine(merged, **SMALL) if quantised else LocalEngine(merged, device, **SMALL, **settings)
         expected = np.concatenate([take.latents for take in plain.run(requests)])
         assert relative_error(actual[key], expected) < tolerance
         assert key is None or relative_error(actual[None], expected) > 0.09
