@@ -2,6 +2,7 @@
 
 import contextvars
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -23,16 +24,16 @@ class Compiler:
         if key not in self._kernels:
             self._kernels[key] = self._context.run(kernel.warmup, *args, grid=grid, **options)
 
-    def compiled(self) -> list[Any]:
-        """Waits for them all."""
-        return list({kernel.result() if hasattr(kernel, "result") else kernel for kernel in self._kernels.values()})
+    def compiled(self) -> Iterator[Any]:
+        """Waits for each in turn. The slowest were added first, so they come last."""
+        for kernel in dict.fromkeys(reversed(self._kernels.values())):
+            yield kernel.result() if hasattr(kernel, "result") else kernel
 
     def load(self) -> None:
         with self._threads:
-            compiled = self.compiled()
             # The threads only fill the disk cache. All launchers are C modules of one name, which Python reloads into
             # one object, so of two threads that load at once, one can get the other's.
             launcher = triton.runtime.driver.active.launcher_cls
-            list(self._threads.map(lambda kernel: launcher(kernel.src, kernel.metadata), compiled))
-        for kernel in compiled:
+            list(self._threads.map(lambda kernel: launcher(kernel.src, kernel.metadata), self.compiled()))
+        for kernel in self.compiled():
             _ = kernel.run  # loads the kernel and its launcher

@@ -1,5 +1,6 @@
 """A worker's life. The supervisor starts this module."""
 
+import gc
 import logging
 import os
 import signal
@@ -22,6 +23,7 @@ def _serve(launch: protocol.WorkerLaunch, supervisor: "zmq.Socket[bytes]") -> No
         supervisor.send(protocol.encode(protocol.Starting(stage)))
 
     report("Importing PyTorch")
+    gc.disable()  # collections find next to nothing among new modules, and would take a third of the time
     import torch
 
     from voxpool.hardware import choose_backend
@@ -30,6 +32,8 @@ def _serve(launch: protocol.WorkerLaunch, supervisor: "zmq.Socket[bytes]") -> No
     from voxpool.worker.loop import Worker
     from voxpool.worker.routers import Routers
 
+    gc.freeze()
+    gc.enable()
     config = EngineConfig.model_validate_json(launch.config)
     backend = choose_backend(probe(), launch.device, config)
     torch.set_num_threads(max(1, torch.get_num_threads() // launch.workers_on_device))
