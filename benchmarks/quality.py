@@ -8,6 +8,7 @@ signal to noise against a converged solve: 47 second-order steps in float32.
 """
 
 import argparse
+import functools
 import io
 import tempfile
 import zipfile
@@ -24,6 +25,7 @@ from tests.support.checkpoints import add_outlier_channels, rewrite_checkpoint
 from tests.support.engine import LocalEngine, Take
 from tests.support.listening import RATE, SENTENCES, word_error_rate
 from voxpool.checkpoint.files import DEMO
+from voxpool.request import SequenceRequest
 from voxpool.scheduler.scheduler import Scheduler
 
 VARIANTS = {
@@ -50,23 +52,33 @@ def save(archive: zipfile.ZipFile, group: str, takes: list[Take], rate: int) -> 
         archive.writestr(f"{group}/{len(archive.filelist)}/{index}/{take.outcome}.flac", clip.getvalue())
 
 
+@functools.cache
+def histories(device: str, **settings: object) -> list[tuple[SequenceRequest, Take]]:
+    engine = start(device, enforce_eager=True, **settings)
+    requests = [engine.request(text, seed, MAX_PATCHES) for seed, text in enumerate(SENTENCES[:8])]
+    return list(zip(requests, engine.run(requests), strict=True))
+
+
+def step_errors(engine: LocalEngine, expected: list[tuple[SequenceRequest, Take]]) -> list[float]:
+    return [error for request, take in expected for error in engine.step_errors(request, take.patches)]
+
+
 def record_variant(archive: zipfile.ZipFile, name: str, device: str) -> None:
-    engine, baseline = start(device, **VARIANTS[name]), start(device, dtype="bfloat16", enforce_eager=True)
+    engine = start(device, **VARIANTS[name])
     requests = [engine.request(text, seed, MAX_PATCHES) for seed, text in enumerate(SENTENCES)]
     save(archive, name, engine.run(requests), engine.config.sample_rate)
-    histories = list(zip(requests[:8], baseline.run(requests[:8]), strict=True))
     with tempfile.TemporaryDirectory() as scratch:
         outliers = start(
             device, rewrite_checkpoint(Path(scratch, "model"), DEMO, add_outlier_channels), **VARIANTS[name]
         )
-    medians = {}
-    for title, tested in (("step_error", engine), ("step_error_with_outliers", outliers)):
-        errors = [error for request, take in histories for error in tested.step_errors(request, take.patches)]
-        medians[title] = round(float(np.median(errors)), 4)
-    converged = start(device, dtype="float32", enforce_eager=True, flow="fast", inference_timesteps=60)
-    solved = zip(requests[:8], converged.run(requests[:8]), strict=True)
-    errors = [error for request, take in solved for error in engine.step_errors(request, take.patches)]
-    report(variant=name, **medians, converged_db=round(float(-20 * np.log10(errors).mean()), 1))
+    baseline = histories(device, dtype="bfloat16")
+    converged = histories(device, dtype="float32", flow="fast", inference_timesteps=60)
+    report(
+        variant=name,
+        step_error=round(float(np.median(step_errors(engine, baseline))), 4),
+        step_error_with_outliers=round(float(np.median(step_errors(outliers, baseline))), 4),
+        converged_db=round(float(-20 * np.log10(step_errors(engine, converged)).mean()), 1),
+    )
 
 
 def record_buckets(archive: zipfile.ZipFile, device: str) -> None:
