@@ -166,6 +166,8 @@ class Transformer:
         for index, layer in enumerate(self.layers):
             if skipped is not None and 0 < index < last:
                 continue
+            if self.ops.is_dry_run and 1 < index < last:  # they launch the same kernels as the second layer
+                continue
             if skipped is not None and index == last:
                 residual = residual + skipped
             to_fp8 = layer.qkv.takes_fp8(adapters)

@@ -2,11 +2,15 @@
 
 import contextvars
 import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import triton
+
+
+def _wait_for(kernel: Any) -> Any:
+    """One that this process has used before is ready, and comes without a future."""
+    return kernel.result() if hasattr(kernel, "result") else kernel
 
 
 class Compiler:
@@ -24,16 +28,20 @@ class Compiler:
         if key not in self._kernels:
             self._kernels[key] = self._context.run(kernel.warmup, *args, grid=grid, **options)
 
-    def compiled(self) -> Iterator[Any]:
-        """Waits for each in turn. The slowest were added first, so they come last."""
-        for kernel in dict.fromkeys(reversed(self._kernels.values())):
-            yield kernel.result() if hasattr(kernel, "result") else kernel
+    def compiled(self) -> list[Any]:
+        """Waits for them all."""
+        return list(set(map(_wait_for, self._kernels.values())))
 
     def load(self) -> None:
+        launcher = triton.runtime.driver.active.launcher_cls
+
+        def build_launcher(pending: Any) -> None:
+            kernel = _wait_for(pending)
+            launcher(kernel.src, kernel.metadata)
+
+        # The threads only fill the disk cache. All launchers are C modules of one name, which Python reloads into one
+        # object, so of two threads that load at once, one can get the other's.
         with self._threads:
-            # The threads only fill the disk cache. All launchers are C modules of one name, which Python reloads into
-            # one object, so of two threads that load at once, one can get the other's.
-            launcher = triton.runtime.driver.active.launcher_cls
-            list(self._threads.map(lambda kernel: launcher(kernel.src, kernel.metadata), self.compiled()))
+            list(self._threads.map(build_launcher, dict.fromkeys(self._kernels.values())))
         for kernel in self.compiled():
             _ = kernel.run  # loads the kernel and its launcher

@@ -71,6 +71,8 @@ class Ops:
     min_span: int | None = 2
     # Whether attention costs as much as `TokenBatch.context` allows, however short the sequences are.
     pads_context = True
+    # From `compile` until `load_kernels`, when results mean nothing, so that work which repeats may be left out.
+    is_dry_run = False
 
     def compile(self, dry_run: Callable[[], object]) -> None:
         """Begin to build the kernels that `dry_run` would launch. None is launched until `load_kernels`."""

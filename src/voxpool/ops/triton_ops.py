@@ -52,15 +52,15 @@ class TritonOps(Ops):
         self._shared_bytes: int = card.shared_memory_per_block_optin if card else 1 << 16
         self._is_hopper = card is not None and card.major == 9
         self._overlap = card is not None and card.major >= 9
-        self._compiler: Compiler | None = None  # from `compile` until `load_kernels`
+        self._compiler: Compiler | None = None  # during a dry run
 
     def compile(self, dry_run: Callable[[], object]) -> None:
-        self._compiler = self._compiler or Compiler()
+        self._compiler, self.is_dry_run = self._compiler or Compiler(), True
         dry_run()
 
     def load_kernels(self) -> None:
         if compiler := self._compiler:
-            self._compiler = None
+            self._compiler, self.is_dry_run = None, False
             compiler.load()
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

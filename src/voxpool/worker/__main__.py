@@ -23,7 +23,7 @@ def _serve(launch: protocol.WorkerLaunch, supervisor: "zmq.Socket[bytes]") -> No
         supervisor.send(protocol.encode(protocol.Starting(stage)))
 
     report("Importing PyTorch")
-    gc.disable()  # collections find next to nothing among new modules, and would take a third of the time
+    gc.disable()  # collections find next to nothing among new modules, and slow their import by up to half
     import torch
 
     from voxpool.hardware import choose_backend
