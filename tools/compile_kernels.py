@@ -87,8 +87,7 @@ class MadeUpValues(TorchDispatchMode):
 
 class CompilingOps(TritonOps):
     def kernels_of(self, dry_run: Callable[[], None]) -> list[Any]:
-        self.compile(dry_run)
-        return self._compiler.compiled()
+        return self._begin_compiling(dry_run).compiled()
 
     def _product(self, x: Any, weight: Any, dtype: torch.dtype) -> torch.Tensor:  # cuBLAS's share
         return torch.empty(x.shape[0], weight.shape[0], dtype=dtype, device=META)

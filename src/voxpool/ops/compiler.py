@@ -1,11 +1,25 @@
-"""Compiling kernels on all cores, and beside other work. One at a time, they would take most of a cold start."""
+"""Compiling kernels on all cores. One at a time, they would take most of a cold start.
+
+Triton's front end holds Python's lock, so what is left of a cold start grows with the kernels' number and length.
+"""
 
 import contextvars
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
 from typing import Any
 
 import triton
+from triton.runtime.cache import triton_key
+
+
+@cache
+def prepare_triton() -> list[Future[Any]]:
+    """Begin what Triton does before its first kernel: it hashes its own library, and builds its driver's C module."""
+    threads = ThreadPoolExecutor(2)
+    tasks: list[Future[Any]] = [threads.submit(triton_key), threads.submit(lambda: triton.runtime.driver.active)]
+    threads.shutdown(wait=False)
+    return tasks
 
 
 def _wait_for(kernel: Any) -> Any:
@@ -15,6 +29,7 @@ def _wait_for(kernel: Any) -> Any:
 
 class Compiler:
     def __init__(self) -> None:
+        wait(prepare_triton())  # what failed there fails again at the first kernel
         self._threads = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
         self._kernels: dict[object, Any] = {}
         # Leaving this mode would wait for the threads, so it stays on, in a context that nothing else runs in.
@@ -34,10 +49,12 @@ class Compiler:
 
     def load(self) -> None:
         launcher = triton.runtime.driver.active.launcher_cls
+        by_signature: dict[str, Any] = {}  # kernels of one signature share a launcher
 
         def build_launcher(pending: Any) -> None:
             kernel = _wait_for(pending)
-            launcher(kernel.src, kernel.metadata)
+            if by_signature.setdefault(str(kernel.src.signature), kernel) is kernel:
+                launcher(kernel.src, kernel.metadata)
 
         # The threads only fill the disk cache. All launchers are C modules of one name, which Python reloads into one
         # object, so of two threads that load at once, one can get the other's.

@@ -71,14 +71,11 @@ class Ops:
     min_span: int | None = 2
     # Whether attention costs as much as `TokenBatch.context` allows, however short the sequences are.
     pads_context = True
-    # From `compile` until `load_kernels`, when results mean nothing, so that work which repeats may be left out.
+    # Inside `compile`, where results mean nothing, so that work which repeats may be left out.
     is_dry_run = False
 
     def compile(self, dry_run: Callable[[], object]) -> None:
-        """Begin to build the kernels that `dry_run` would launch. None is launched until `load_kernels`."""
-
-    def load_kernels(self) -> None:
-        """Wait for all that `compile` has begun."""
+        """Build the kernels that `dry_run` would launch, without launching any."""
 
     def linear(self, x: Matrix, weight: Matrix) -> Tensor:
         return self._product(x, weight, weight.dtype)

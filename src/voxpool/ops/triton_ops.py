@@ -55,13 +55,14 @@ class TritonOps(Ops):
         self._compiler: Compiler | None = None  # during a dry run
 
     def compile(self, dry_run: Callable[[], object]) -> None:
-        self._compiler, self.is_dry_run = self._compiler or Compiler(), True
-        dry_run()
+        self._begin_compiling(dry_run).load()
 
-    def load_kernels(self) -> None:
-        if compiler := self._compiler:
-            self._compiler, self.is_dry_run = None, False
-            compiler.load()
+    def _begin_compiling(self, dry_run: Callable[[], object]) -> Compiler:
+        compiler = self._compiler = self._compiler or Compiler()  # a dry run that lacked memory leaves its own
+        self.is_dry_run = True
+        dry_run()
+        self._compiler, self.is_dry_run = None, False
+        return compiler
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         # Triton keeps its checks for integer overflow only when debugging, but is slow to write them out.
@@ -185,7 +186,7 @@ class TritonOps(Ops):
         parts = 0 if branch is None else len(branch)
         # While few rows leave the card idle, more threads for each row put more of its loads in flight at once.
         warps = min(16, _block(width, 256) // 64) if rows <= 3 * self._processors else 4
-        self._launch(rowwise.add_norm, (rows,), *arguments, PARTS=parts, BLOCK=_block(width), num_warps=warps)
+        self._launch(rowwise.add_norm, (rows,), *arguments, parts, self._on_gpu, BLOCK=_block(width), num_warps=warps)
         return new_residual, out
 
     def guided_step(

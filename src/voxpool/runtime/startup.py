@@ -83,8 +83,6 @@ def _load(folder: Path, config: EngineConfig, backend: Backend, budget: int, rep
     decoder = VAEDecoder(
         vae_weights, model_config, ops, torch.float16 if on_gpu and dtype.itemsize == 2 else torch.float32
     )
-    if on_gpu:  # the decoder's kernels take the longest to compile, and can do so while the other weights load
-        ops.compile(lambda: decoder.decode_whole(torch.zeros(model_config.patch_size, model_config.feat_dim)))
     encoder = VAEEncoder(vae_weights, model_config)
     builder = Builder(weights, ops, dtype, config.quantization, config.lora_config)
     model = SpeechModel(builder, model_config, max_positions, config.inference_timesteps, config.flow)
@@ -111,7 +109,6 @@ def _load(folder: Path, config: EngineConfig, backend: Backend, budget: int, rep
         torch.cuda.empty_cache()  # or its buffers would pin the blocks that loading, or a larger runner, has freed
         runner = new_runner(capacity)
         ops.compile(lambda: run_all_variants(runner))
-        ops.load_kernels()
         return runner, measure_working_memory(runner, encoder) + least_pages(capacity) * page_bytes
 
     capacity = step_capacity(config, model_config, device)
@@ -146,12 +143,15 @@ def _choose_ops(backend: Backend, model: ModelConfig) -> Ops:
         return Ops()
     if model.base_lm.head_dim not in (32, 64, 128):
         raise ConfigError(f'The Triton kernels have no head size {model.base_lm.head_dim}. Use kernels="torch".')
+    from voxpool.ops.compiler import prepare_triton
     from voxpool.ops.triton_ops import FlashOps, TritonOps
 
+    if backend.device != "cpu":
+        prepare_triton()  # while the weights load
     return (FlashOps if backend.kernels == "flash-attn" else TritonOps)(torch.device(backend.device))
 
 
 def run_all_variants(runner: Runner) -> None:
-    for stage in runner.stages.values():
+    for stage in reversed(runner.stages.values()):  # the decoder's kernels take the longest to compile
         for arguments in stage.variants:
             stage.function(*arguments)

@@ -18,6 +18,14 @@ def _store_row(
     tl.store(out + at, values, inside)
 
 
+@triton.jit
+def _rsqrt(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST:  # what tl.rsqrt becomes, without reading CUDA's math library, which holds up the other compiling threads
+        return tl.inline_asm_elementwise("rsqrt.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        return tl.rsqrt(x)
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def add_norm(
     residual: tl.tensor,
@@ -31,6 +39,7 @@ def add_norm(
     branch_scale: tl.tensor,
     eps: tl.tensor,
     PARTS: tl.constexpr,
+    FAST: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -43,7 +52,7 @@ def add_norm(
         for part in tl.static_range(PARTS):
             x += tl.load(branch + part * num_rows * width + at, inside, 0.0).to(tl.float32) * branch_scale
         tl.store(new_residual + at, x, inside)
-    _store_row(out, out_scales, tl.program_id(0), at, x * tl.rsqrt(tl.sum(x * x) / width + eps) * gains, inside)
+    _store_row(out, out_scales, tl.program_id(0), at, x * _rsqrt(tl.sum(x * x) / width + eps, FAST) * gains, inside)
 
 
 @triton.jit
