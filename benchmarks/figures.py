@@ -54,6 +54,8 @@ RUNS = {
         "fast": f"{BENCH} --quantization fp8 --flow fast --listeners 1350",
         "books": f"{BENCH} --books 16 --listeners 300",
     },
+    # A load settles for half the time that it is measured. This one is past its onset, unlike the 1,250 above.
+    "overload": {"steady": f"{BENCH} --seconds 16 --max-wait 0.5 --listeners 1250"},
     "hollow": {
         "one": f"{HOLLOW} --frontends 1 --listeners 2500",
         "pcm": f"{HOLLOW} --frontends 8 --devices 0,0,0,0 --listeners 7000",

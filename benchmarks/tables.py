@@ -18,7 +18,7 @@ def _table(heading: str, rows: Iterable[Sequence[object]], align: str = "") -> s
 
 def _rate(row: dict) -> str:
     rate = row["audio_s_per_s"]
-    return f"{rate:g}" if rate < 100 else f"{rate:,.0f}"
+    return f"{rate:.1f}" if rate < 100 else f"{rate:,.0f}"
 
 
 def _first_chunk(row: dict) -> str:
@@ -26,7 +26,7 @@ def _first_chunk(row: dict) -> str:
 
 
 def _first_audio(row: dict) -> str:
-    return f"{row['first_audio_ms_p50']:.0f} / {row['first_audio_ms_p99']:.0f}"
+    return f"{row['first_audio_ms_p50']:,.0f} / {row['first_audio_ms_p99']:,.0f}"
 
 
 def _both(results: Results, run: str, **fields: object) -> list[dict]:
@@ -157,11 +157,12 @@ def listeners(results: Results) -> str:
 
 def pressure(results: Results) -> str:
     rows = []
-    for name, step, count in (
-        ("1,250 listeners, 1.4 times the full rate, with `--max-wait 0.5`", "pcm", 1250),
-        ("300 listeners beside 16 books at batch priority", "books", 300),
+    for name, source, count in (
+        ("1,250 listeners, 1.4 times the full rate, with `--max-wait 0.5`", ("overload", "steady"), 1250),
+        ("The same, as the slots first fill", ("listeners", "pcm"), 1250),
+        ("300 listeners beside 16 books at batch priority", ("listeners", "books"), 300),
     ):
-        row = results.row("listeners", step, listeners=count)
+        row = results.row(*source, listeners=count)
         rows.append([name, f"{row['failed_share']:.0%}", row["stalled"], _first_audio(row), f"{row['drawn']:,.0f}"])
     return _table("VoxCPM2 under pressure | Refused | Stalled | First audio p50 / p99, ms | The GPU's rate", rows)
 
