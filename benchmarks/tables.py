@@ -201,9 +201,9 @@ def quality(results: Results) -> str:
     for variant in ("bfloat16", "float16", "int8", "fp8", "fast", "fp8-fast", "fastest", "fp8-fastest"):
         heard = results.row("word-errors", "score", variant=variant)
         row = results.row("quality", "record", variant=variant)
-        errors = (f"{row[name]:.1%}" if row.get(name) else "" for name in ("step_error", "step_error_with_outliers"))
+        errors = (f"{row[name]:.1%}" if row[name] else "" for name in ("step_error", "step_error_with_outliers"))
         name = ", ".join(f'`"{part}"`' if part.startswith("fast") else part for part in variant.split("-"))
-        rows.append([name, f"{heard['word_errors']:.1%}", heard["stopped"], *errors, row.get("converged_db", "")])
+        rows.append([name, f"{heard['word_errors']:.1%}", heard["stopped"], *errors, row["converged_db"]])
     table = _table("Demo model | Word errors | Stopped, of 60 | Step error | With outliers | Signal to noise, dB", rows)
     buckets = results.row("word-errors", "score", variant="buckets")
     return f"""{table}
