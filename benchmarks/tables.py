@@ -109,9 +109,10 @@ def faster(results: Results) -> str:
         ('The same with `flow="fastest"`', "fp8-fastest", "Instead, 37% of the DiT's layers are estimated and not run"),
     ):
         one, many = (_variant(results, variant, users) for users in (1, 256))
-        rows.append([name, _rate(one), _rate(many), f"{many['first_chunk_ms_p50']:.0f}", trade])
-    heading = "VoxCPM2 | Rate, 1 user | Rate, 256 users | First chunk p50, 256 users, ms | What it trades"
-    return _table(heading, rows, "lrrrl")
+        first_chunk, stalled = f"{many['first_chunk_ms_p50']:.0f}", f"{many['stalled_share']:.0%}"
+        rows.append([name, _rate(one), _rate(many), first_chunk, stalled, trade])
+    heading = "VoxCPM2 | Rate, 1 user | Rate, 256 users | First chunk p50, 256 users, ms | Stalled | What it trades"
+    return _table(heading, rows, "lrrrrl")
 
 
 def settings(results: Results) -> str:
