@@ -147,6 +147,14 @@ def test_jobs_are_read_however_they_were_saved(run, fake, table, encoding):
     assert run(*BATCH)[2].endswith("0 written, 1 already done, 0 failed.\n")
 
 
+def test_jobs_in_a_doubtful_code_page_are_refused_until_it_is_named(run, fake):
+    write("id;text\r\na;Dvořák.\r\n", encoding="cp1250")
+    code, _, messages = run(*BATCH)
+    assert code == 1 and "jobs.csv, line 2: its encoding is unclear" in messages and not os.path.exists("out")
+    assert run(*BATCH, "--encoding", "windows-1250")[0] == 0
+    assert [entry["text"] for entry in manifest()] == ["Dvořák."]
+
+
 @pytest.mark.parametrize(
     ("table", "texts", "message"),
     [

@@ -81,6 +81,7 @@ def test_bad_options_are_refused(say, options, cause):
         'SQL,"ess, cue, el"\nZoë,zo ee\n',
         "SQL\tess, cue, el\r\n\r\n# a note\r\n Zoë \t zo ee\t\t\r\n",
         '```csv\n,SQL,"ess, cue, el"\n,Zoë,zo ee\n```\n',
+        "Telaffuz;Kelime\ness, cue, el;SQL\nzo ee;Zoë",
         "Wort;Aussprache\nSQL;ess, cue, el\nZoë;zo ee",
         "| **Word** | **How to say it** |\n|---|---|\n| **SQL** | ess, cue, el |\n| `Zoë` | \x1b[32mzo ee\x1b[0m |",
         "sep=;\nSQL;ess, cue, el\n;\nZoë;zo ee",
@@ -95,9 +96,11 @@ def test_a_file_gives_the_same_lexicon_however_it_was_saved(tmp_path, table, enc
 @pytest.mark.parametrize(
     ("word", "encoding", "is_read"),
     [
-        *((word, "cp1252", True) for word in ("Siobhán", "Conceição", "McKay", "D’Arcy", "Müller–Lüdenscheidt")),
+        *((word, "cp1252", True) for word in ("José", "McKay’s", "Müller–Lüdenscheidt")),
         *((word, "mac_roman", False) for word in ("Siobhán", "José", "Zoë")),
-        ("Wałęsa", "cp1250", False),
+        *((word, "cp1250", False) for word in ("Wałęsa", "Dvořák", "Erdős")),
+        *((word, "cp1254", False) for word in ("Erdoğan", "Işık")),
+        ("Peña", "cp1252", False),
         ("Müller", "cp850", False),
     ],
 )
@@ -108,6 +111,11 @@ def test_a_short_file_in_a_code_page_is_read_rightly_or_refused(tmp_path, word, 
     else:
         with pytest.raises(InvalidRequestError, match="line 2: its encoding is unclear"):
             read_lexicon(tmp_path / "words.csv")
+
+
+def test_without_a_header_the_word_comes_first_whatever_the_text_holds(tmp_path, say):
+    (tmp_path / "words.csv").write_text("SQL,sequel\n{name},Anna\n")
+    assert say("The sequel is good.", lexicon=read_lexicon(tmp_path / "words.csv")) == "The sequel is good."
 
 
 @pytest.mark.parametrize(
@@ -128,6 +136,9 @@ def test_punctuation_in_a_single_entry_is_not_taken_for_the_delimiter(tmp_path, 
         ("word,pronunciation,note\nSQL,ess, cue\n", "line 2: Its pronunciation seems to run on"),
         ("a,b\nSQL\n", "line 2: it needs two columns"),
         ("a,b\n\na,c\n", "line 3: 'a' is already said as 'b'"),
+        ("a,b\n{HH ER0 M AY1 AH0 N IY0},Hermione\n", "line 2: Its columns seem to be swapped"),
+        ("{chong2}庆,重庆\n", "line 1: Its columns seem to be swapped"),
+        ("SQL,ess;cue\n", "line 1: either ';' or ',' may divide its columns"),
         ("word,pronunciation\n", "no entries"),
         ('{"SQL": "sequel", "DB": "database"}', "is JSON or XML"),
         (None, "Cannot read"),

@@ -6,6 +6,7 @@ import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from voxpool import read_lexicon
 from voxpool.errors import InvalidRequestError
 from voxpool.text.tables import read_table
 
@@ -103,3 +104,27 @@ def test_rows_typed_without_care_for_quotes_come_out_as_written_or_are_refused_w
         assert [row.line for row in found] == list(range(2, len(texts) + 2))
         for at, (row, text) in enumerate(zip(found, texts, strict=True)):
             assert row.fault or (row.cells[0], words("".join(row.cells[1:2]))) == (f"r{at}", words(text))
+
+
+@checks
+@given(
+    st.lists(
+        st.lists(st.sampled_from([*WORDS, "é", "ř", "ğ", "ñ", "ж"]), max_size=5).map("".join), min_size=1, max_size=4
+    ),
+    st.sampled_from(",\t;|"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1250", "cp1251", "cp1252", "cp1254", "mac_roman"]),
+    st.sampled_from([[], [("word", "pronunciation")]]),
+)
+def test_a_saved_lexicon_comes_out_as_written_or_is_refused_with_its_line(
+    tmp_path_factory, texts, delimiter, encoding, header
+):
+    texts = [text.encode(encoding, "ignore").decode(encoding) for text in texts]
+    entries = {f"word{at}": " ".join(f"say{text}".split()) for at, text in enumerate(texts)}
+    path = tmp_path_factory.getbasetemp() / "words.csv"
+    with path.open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([*header, *entries.items()])
+    try:
+        assert read_lexicon(path) == entries
+    except InvalidRequestError as error:
+        assert regex.search(r"words\.csv, line \d+: ", str(error))
+        assert not header or not encoding.startswith("utf")

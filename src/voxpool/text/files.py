@@ -1,6 +1,9 @@
 """The text of a file, however it was saved."""
 
+import codecs
 import logging
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import regex
 
@@ -17,7 +20,18 @@ _DOCUMENTS = {
 }
 _PADDING = "\0\x1a"  # Old programs end a file with these.
 _BINARY = regex.compile(r"[\x00-\x06\x0e-\x19]")
-_MOJIBAKE = regex.compile(r"â€[™œ\x9d˜“”¦]|(?<=\p{Ll})Ã[©¨¡³±¼¶¤§ª]|^ï»¿")
+# UTF-8 that was opened as Windows-1252, and saved again, has accented letters that are followed by these signs.
+_SIGN = r"[€ƒ†‡ˆ‰˜™œŸ\x80-\x9f¡-ª¬¯-±¶-º¼-¿]"
+_MOJIBAKE = regex.compile(rf"^ï»¿|â€|[ÂÃÄÅÎÐÑÙ]{_SIGN}|[à-í]{_SIGN}\P{{ASCII}}[à-í]|×{_SIGN}×|\p{{Ll}}[ÃÄÅ]\P{{ASCII}}")
+
+# All of Windows' Latin code pages have these characters at the same bytes. The Mac's and DOS's have letters there.
+_SAME_IN_WINDOWS = regex.compile(r"(?:[\x00-\x7fäöüéóßÄÖÜÉÓ‘’“”„«»–—…•€°§©®\xa0]++|£\d)*+")
+_SIGN_OF_WINDOWS = regex.compile(r"[a-z][äöüéóß]|[äöüóÄÖÜ][a-z]|\w’(?:[stdm]|ll|re|ve)\b|\B“\w| – |[£€]\d|\d ?€")
+_DECLARATION = regex.compile(rb"(?i)<(?:meta|\?xml)\b")
+_CONTROL_CODE = regex.compile(r"[\x80-\x9f]")
+# Below these, chardet is often wrong: about a line or two, and about a list of names of any length.
+_MIN_CONFIDENCE = 0.25
+_MIN_LEAD = 0.01
 
 
 def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
@@ -27,7 +41,7 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
     for magic, kind in _DOCUMENTS.items():
         if data.startswith(magic):
             raise InvalidRequestError(f"{name} is {kind}, not plain text. Save it as a .txt or .md file.")
-    encoding = _likely_encoding(data)
+    encoding = _find_encoding(data, name)
     text = _decode_as(data, name, encoding)
     garbled = _MOJIBAKE.search(text)
     if garbled:
@@ -37,8 +51,7 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
             f"Windows-1252 got mixed up in it. Mend it, or pass --encoding {encoding} to read it as it is."
         )
     if not encoding.lower().startswith("utf"):
-        advice = "If that is wrong, save it as UTF-8. For a text to speak, --encoding will do too."
-        logger.warning("Reading %s as %s. %s", name, encoding, advice)
+        logger.warning("Reading %s as %s.", name, encoding)
     return text
 
 
@@ -56,29 +69,50 @@ def _decode_as(data: bytes, name: str, encoding: str) -> str:
     return text
 
 
-def _likely_encoding(data: bytes) -> str:
-    """Return the encoding that a file's bytes suggest."""
+def _find_encoding(data: bytes, name: str) -> str:
+    """Return the encoding that a file's bytes show, or refuse the file if they leave a doubt."""
     body = data.rstrip(_PADDING.encode())
-    if b"\0" not in body:  # Zeros belong to UTF-16, to UTF-32 or to binary data.
-        # chardet would take UTF-8 with one stray byte for a code page, and garble all of it.
-        num_stray = len(body) - len(body.decode(errors="ignore").encode())
-        num_beyond_ascii = len(body) - len(body.decode("ascii", "ignore"))
-        if 10 * num_stray <= num_beyond_ascii:
-            return "utf-8"
-        data = b"\n".join(line for line in body.splitlines() if not line.isascii())  # The other lines tell nothing.
+    if b"\0" in body or body.startswith((codecs.BOM_LE, codecs.BOM_BE)):  # It is UTF-16, UTF-32 or binary data.
+        import chardet
 
+        return chardet.detect(data)["encoding"] or "latin-1"  # In Latin-1, binary data is refused as what it is.
+    # chardet would take UTF-8 with one stray byte for a code page, and garble all of it.
+    num_stray = len(body) - len(body.decode(errors="ignore").encode())
+    num_beyond_ascii = len(body) - len(body.decode("ascii", "ignore"))
+    if 10 * num_stray <= num_beyond_ascii:
+        return "utf-8"
+    western = body.decode("cp1252", "replace")
+    if _SAME_IN_WINDOWS.fullmatch(western) and _SIGN_OF_WINDOWS.search(western):
+        return "Windows-1252"
+    # Lines of ASCII tell nothing, unless they declare the encoding of HTML or XML.
+    lines = body.splitlines()
+    encoding = _guess_code_page(b"\n".join(line for line in lines if not line.isascii() or _DECLARATION.search(line)))
+    if encoding is None:
+        number = next(number for number, line in enumerate(lines, 1) if not line.isascii())
+        raise InvalidRequestError(
+            f'{name}, line {number}: its encoding is unclear. Save it as UTF-8, which spreadsheets call "CSV UTF-8". '
+            "For any file but a lexicon, naming it will do too, as in --encoding windows-1252 for Western Windows."
+        )
+    return encoding
+
+
+def _guess_code_page(data: bytes) -> str | None:
+    """Return chardet's guess, if it is well ahead of every guess that would give another text."""
     import chardet
 
-    guesses = chardet.detect_all(
-        data,
-        ignore_threshold=True,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        prefer_superset=True,
-        max_bytes=len(data),
-    )
-    # A line or two fit several code pages about equally, so the commonest gets a head start that fades with length.
-    head_starts: dict[str | None, float] = {"Windows-1252": 1.5 / len(data)}
-    best = max(guesses, key=lambda guess: guess["confidence"] + head_starts.get(guess["encoding"], 0.0))
-    if best["encoding"] is None:  # Latin-1 decodes any bytes, and so lets binary data be refused as what it is.
-        return "latin-1" if _BINARY.search(body.decode("latin-1")) else "Windows-1252"
-    return best["encoding"]
+    readings = _distinct_readings(data, chardet.detect_all(data, ignore_threshold=True, max_bytes=len(data)))
+    encoding, confidence = next(readings, (None, 0.0))
+    _, rival_confidence = next(readings, (None, 0.0))
+    return encoding if confidence >= max(_MIN_CONFIDENCE, rival_confidence + _MIN_LEAD) else None
+
+
+def _distinct_readings(data: bytes, guesses: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, float]]:
+    """Give the encoding and the confidence of each guess whose text is new, and could be a text at all."""
+    texts = set()
+    for guess in guesses:
+        # A web page that declares Latin-1 is in Windows-1252, and browsers read it so.
+        encoding = "Windows-1252" if guess["encoding"] == "ISO-8859-1" else guess["encoding"] or "latin-1"
+        text = data.decode(encoding, "replace")
+        if text not in texts and not _CONTROL_CODE.search(text):
+            texts.add(text)
+            yield encoding, guess["confidence"]

@@ -15,18 +15,18 @@ _MAX_BYTES = 1 << 24
 # A header that was not recognised would become an entry, and change those words in the text.
 _WRITTEN = regex.compile(
     r"(?i)(?:written|word|term|text|grapheme|phrase|name|original|from|spelling|find|source|input|key|abbreviation"
-    r"|acronym|wort|begriff|mot|palabra|palavra|parola|woord|ord|słowo|слово|单词|词语?|詞語?|原文|単語|表記|단어)"
+    r"|acronym|wort|begriff|mot|palabra|palavra|parola|woord|ord|słowo|слово|单词|词语?|詞語?|原文|単語|表記|단어"
+    r"|slovo|kelime|sözcük|sana|kata|perkataan|salita|neno|từ|λέξη|(?:ال)?كلمة|מילה|शब्द|คำ)"
     r"s?(?:[ _]\w+)?(?: ?\(.*\))?:?"
 )
 _SPOKEN = regex.compile(
     r"(?i)(?:spoken|said|say|pronunciation|pronounced?|alias|phoneme|phonetic|reading|replace(?:ment)?|respelling|hint"
     r"|to|sounds|how to say|target|output|value|expansion|aussprache|prononciation|pronunciación|pron[uú]ncia|uitspraak"
-    r"|ut+ale?|wymowa|произношение|发音|發音|读音|讀音|拼音|読み方?|発音|발음)s?(?:[ _]\w+)?(?: ?\(.*\))?:?"
+    r"|ut+ale?|wymowa|произношение|发音|發音|读音|讀音|拼音|読み方?|発音|발음|udtale|výslovnost"
+    r"|telaffuzu?|okunuşu?|ääntämys|pelafalan|pengucapan|sebutan|bigkas|matamshi|phát âm|cách đọc|προφορά|(?:ال)?نطق"
+    r"|הגייה|उच्चारण|คำอ่าน)s?(?:[ _]\w+)?(?: ?\(.*\))?:?"
 )
-# A few words are too little to tell a code page by. These are signs that the wrong one was taken.
-_MISREAD = regex.compile(
-    r"[\x80-\x9f]|\p{Ll}(?![A-Z])(?=\p{Latin})\p{Lu}|\p{L}(?![!-~’´·–—\xad\s])\P{L}\p{L}|\p{L}‘|[¡-ÿ]{3}"
-)
+_PHONEMES = regex.compile(r"\{[A-Za-zü: ]+[0-5][\w: ]*\}")  # A pronunciation hint, with its stress or its tone.
 # A table that was copied from a page or from an LLM's answer may have its cells in bold.
 _DECORATED = regex.compile(r"\*\*(.+)\*\*|`(.+)`|<(?:b|code|em|i|strong)>(.+)</\w+>(?:&nbsp;)?")
 
@@ -64,10 +64,6 @@ def _read_text(path: Path) -> str:
     if len(data) > _MAX_BYTES:
         raise InvalidRequestError(f"The lexicon {path} is larger than the limit of {_MAX_BYTES >> 20} MiB.")
     text = decode_text(data, str(path))
-    misread = _MISREAD.search(text) if len(text) == len(data) else None  # Only a code page has a byte for each.
-    if misread:
-        line = len(text[: misread.end()].splitlines())
-        raise InvalidRequestError(f'{path}, line {line}: its encoding is unclear. Save it as "CSV UTF-8".')
     if regex.match(r'\s*(?:[{\[]\s*["{]|<\?xml|<lexicon)', text):
         raise InvalidRequestError(f"The lexicon {path} is JSON or XML. Save it as a CSV file of two columns.")
     return str(COLOUR_CODE.sub("", text))
@@ -103,7 +99,10 @@ def _read_entry(row: Row, columns: list[int]) -> tuple[str, str]:
     # No entry has a line break, and none opens a quote that it does not close, so the file's quotes are astray.
     if any("\n" in cell or (cell.startswith('"') and cell.count('"') == 1) for cell in cells):
         raise InvalidRequestError('Its quotes do not pair up. Write a quote inside a cell as "".')
-    return checked_entry(*map(_undecorated, cells))
+    written, spoken = map(_undecorated, cells)
+    if _PHONEMES.search(written):
+        raise InvalidRequestError("Its columns seem to be swapped. The word comes first, and then how it is said.")
+    return checked_entry(written, spoken)
 
 
 def _undecorated(cell: str) -> str:

@@ -15,7 +15,7 @@ import regex
 from voxpool.errors import InvalidRequestError
 from voxpool.text.characters import is_finished
 
-_DELIMITERS = "\t|;,"  # In order of precedence.
+_DELIMITERS = "\t|;,"
 _SELDOM_QUOTED = "\t|"  # In tables with these delimiters, a quote that pairs with no other is part of the text.
 _MAX_TITLE_ROWS = 20  # So many rows may stand above a header.
 _SAMPLE_ROWS = 200  # So many rows decide the delimiter of a table that has no header.
@@ -59,8 +59,7 @@ def read_table(
     headers = {reader: reader.find_header(is_header) for reader in readers}
     found = [(reader, header) for reader, header in headers.items() if header]
     if not found:
-        reader = max(readers, key=_Reader.count_divided_rows)
-        return Table(None, list(reader.checked_rows(name, 0)))
+        return Table(None, list(_choose_reader(readers, name).checked_rows(name, 0)))
 
     # A header of one column shows no delimiter, so the file's name decides.
     usual = "\t" if name.lower().endswith((".tsv", ".tab")) else ","
@@ -71,6 +70,17 @@ def read_table(
         if not repeats_header:
             rows.append(replace(row, fault=row.fault or reader.find_misfit(row, header, prose_column)))
     return Table(header.cells, rows)
+
+
+def _choose_reader(readers: list["_Reader"], name: str) -> "_Reader":
+    """Return the reader whose delimiter divides the most rows, or refuse a table that two divide equally well."""
+    counts = {reader: reader.count_divided_rows() for reader in readers}
+    best, second, *_ = sorted(readers, key=counts.__getitem__, reverse=True)
+    if best.delimiter != "\t" and any(counts[best]) and counts[best] == counts[second]:  # No cell holds a tab.
+        raise InvalidRequestError(
+            f"{name}, line 1: either {best.delimiter!r} or {second.delimiter!r} may divide its columns. Add a header."
+        )
+    return best
 
 
 class _Reader:
