@@ -5,6 +5,7 @@ import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import soundfile
 from tests.support.speaking import clip, core_of, speak, speakers, watch_sequences, wav
 from voxpool import BUILTIN_VOICES, InvalidRequestError, UnknownVoiceError
 from voxpool.checkpoint.files import DEMO
-from voxpool.speech.voices import Voice, VoiceLibrary, VoiceStore
+from voxpool.speech.voices import Voice, VoiceLibrary, VoiceStore, clips
 from voxpool.speech.voices.design import median_pitch
 
 TEXT = "Open the door."
@@ -173,7 +174,8 @@ async def test_latents_are_cached_for_each_model_and_go_with_their_voice(scripte
         first = await given(model, backend, voice="narrator")
         restart(model)
         backend.encode_audio = None
-        assert (await given(model, backend, voice="narrator")).reference == first.reference
+        with mock.patch.object(clips, "decode_stored", side_effect=AssertionError("The recording was read again.")):
+            assert (await given(model, backend, voice="narrator")).reference == first.reference
     of_one_model = cached()
 
     other = shutil.copytree(DEMO, tmp_path / "other model")
@@ -183,6 +185,28 @@ async def test_latents_are_cached_for_each_model_and_go_with_their_voice(scripte
         assert len(cached()) == 2 * len(of_one_model)
         await model.remove_voice("narrator")
     assert not cached()
+
+
+async def test_two_voices_with_one_recording_do_not_share_their_cached_latents(scripted):
+    async with scripted() as (model, backend):
+        await model.add_voice("bare", WOMAN)
+        await model.add_voice("transcribed", WOMAN, transcript=WOMAN_SAYS)
+        fresh = [await core_of(model).voices.load(name) for name in ("bare", "transcribed")]
+        restart(model)
+        backend.encode_audio = None
+        assert [await core_of(model).voices.load(name) for name in ("bare", "transcribed")] == fresh
+        assert [bool(voice.conditioning.prompt) for voice in fresh] == [False, True]
+
+
+async def test_a_cached_voice_of_version_1_is_read(scripted):
+    async with scripted() as (model, _):
+        await model.add_voice("narrator", WOMAN)
+        restart(model)
+        voices = core_of(model).voices
+        voice = voices.store.load("narrator")
+        voices.store.cache_latents(voice, voices._cache_key(voice), (STORED.parent / "cached-voice-1").read_bytes())
+        loaded = await voices.load("narrator")
+    assert (loaded.conditioning.prompt_text, loaded.shorter.reference, loaded.pace) == ("Hello.", b"shorter", 1.25)
 
 
 async def test_the_limits_on_uploads_do_not_apply_to_saved_or_built_in_voices(scripted, tmp_path):

@@ -12,13 +12,13 @@ import numpy as np
 import regex
 
 from voxpool.audio.decode import decode_audio
-from voxpool.audio.joins import end_in_silence
 from voxpool.errors import InvalidRequestError
 from voxpool.messages.sequence import Conditioning
 from voxpool.projects.work.folder import WorkFolder
 from voxpool.projects.work.segments import read_lines
 from voxpool.speech.engine import Engine
 from voxpool.speech.voices import Role, Voice, VoiceStore
+from voxpool.speech.voices.clips import end_in_silence
 from voxpool.text.lexicon import Lexicon
 
 logger = logging.getLogger("voxpool.projects")

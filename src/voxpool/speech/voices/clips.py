@@ -117,6 +117,15 @@ def samples_of(stretch: Stretch, samples: Samples, rate: int) -> Samples:
     return samples[round(stretch.start * rate) : round(stretch.end * rate)]
 
 
+def end_in_silence(samples: Samples, sample_rate: int) -> Samples:
+    """Fade out a clip that was cut in the middle of a sound, or the model would go on with that sound."""
+    ending = round(0.04 * sample_rate)
+    if samples[-ending:].std() <= 0.1 * samples.std():
+        return samples
+    gain = np.minimum(1, np.arange(len(samples), 0, -1, dtype=np.float32) / ending)
+    return np.pad(samples * gain, (0, round(0.2 * sample_rate)))
+
+
 def denoise(samples: Samples, rate: int) -> Samples:
     """Lower a steady background, such as hiss or a fan, with FFmpeg's afftdn."""
     size = rate // 25

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
 from async_lru import alru_cache
 
 from voxpool.audio import Samples
-from voxpool.audio.joins import end_in_silence
 from voxpool.checkpoint.adapter import AdapterFiles
 from voxpool.errors import CheckpointError, ForbiddenError, InvalidRequestError, UnknownVoiceError
 from voxpool.messages.sequence import OWNER, Caller, Conditioning
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("voxpool")
 
 _VOICES_IN_MEMORY = 256
+_CACHE_VERSION = 1  # Raise it when `_EncodedClip` changes, or the way in which a recording is cut or cleaned.
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,14 @@ class LoadedVoice:
     def adapter_hash(self) -> str | None:
         """What identifies the voice's own adapter, if it has one."""
         return self.stored_adapter.hash if self.stored_adapter else None
+
+
+class _EncodedClip(msgspec.Struct):
+    """The fields of a `LoadedVoice` that take work to find. This is what a store caches."""
+
+    conditioning: Conditioning
+    shorter: Conditioning | None
+    pace: float | None
 
 
 VoiceChoice = str | Voice | ClipPair | Conditioning | LoadedVoice
@@ -234,11 +243,26 @@ class VoiceLibrary:
         return replace(await self._load_stored(store, voice), builtin_name=name)
 
     async def _load_stored(self, store: VoiceStore, voice: Voice) -> LoadedVoice:
-        """Load a voice whose latents are cached in a store."""
+        """Load a voice from a store's cache, or else from its recording, and cache the result.
+
+        Analysing a recording takes longer than several requests do, and every front end would repeat it.
+        """
         if not voice.audio:
             return LoadedVoice(Conditioning(), stored_adapter=voice.adapter)
+        key = await asyncio.to_thread(self._cache_key, voice)
+        cached = await asyncio.to_thread(store.cached_latents, voice, key)
+        if cached:
+            return _loaded_clip(voice, msgspec.msgpack.decode(cached, type=_EncodedClip))
         samples = await asyncio.to_thread(clips.decode_stored, voice.audio, self._engine.model.encoder_sample_rate)
-        return await self._load_clip(voice, samples, store)
+        encoded = await self._encode_clip(voice, samples, await self._plan_clip(voice, samples))
+        await asyncio.to_thread(store.cache_latents, voice, key, msgspec.msgpack.encode(encoded))
+        return _loaded_clip(voice, encoded)
+
+    def _cache_key(self, voice: Voice) -> str:
+        """Return a name for all that shapes a voice's latents, besides its recording. The first call blocks."""
+        engine = self._engine
+        shaping = (_CACHE_VERSION, engine.backend.max_positions, replace(voice, audio=b"", adapter=None))
+        return f"{engine.fingerprint}-{hashlib.sha256(msgspec.msgpack.encode(shaping)).hexdigest()[:16]}"
 
     async def _load_upload(self, key: object, voice: Voice, caller: Caller) -> LoadedVoice:
         """Load a clip that came with a request. HTTP clients send the same one again and again."""
@@ -246,7 +270,10 @@ class VoiceLibrary:
         async with self._turns[caller.number]:
             samples = await asyncio.to_thread(clips.decode_upload, bytes(voice.audio), rate, self._engine.config)
             await asyncio.to_thread(clips.check_speech, samples, rate)
-            return await self._load_clip(voice, samples, None)
+            plan = await self._plan_clip(voice, samples)
+            if plan.note:
+                logger.warning("%s", plan.note)
+            return _loaded_clip(voice, await self._encode_clip(voice, samples, plan))
 
     async def _encode_upload(self, key: tuple[bytes, Role], audio: bytes, caller: Caller) -> bytes:
         """Encode a whole file for a role. `key` is the file's hash and that role."""
@@ -257,29 +284,31 @@ class VoiceLibrary:
             )
             return await engine.backend.encode_audio(pad_to_patches(engine.model, samples, key[1]))
 
-    async def _load_clip(self, voice: Voice, samples: Samples, store: VoiceStore | None) -> LoadedVoice:
-        """Choose the part of a recording to use, and encode it. A store, if given, caches the latents.
+    async def _plan_clip(self, voice: Voice, samples: Samples) -> clips.ClipPlan:
+        """Choose the part of a recording to use, or refuse a voice that lacks a transcript which the model needs."""
+        model = self._engine.model
+        check_has_transcript(model, voice)
+        rate = model.encoder_sample_rate
+        return await asyncio.to_thread(clips.plan_clip, voice, samples, rate, takes_reference=model.is_v2)
+
+    async def _encode_clip(self, voice: Voice, samples: Samples, plan: clips.ClipPlan) -> _EncodedClip:
+        """Encode the parts of a recording that a plan names.
 
         On VoxCPM2, a clip with a transcript is both prompt and reference, which OpenBMB advises for the closest clone.
         A described voice is the model's own, and a reference is enough for that. Unlike a prompt, workers can cache it.
         """
         model = self._engine.model
-        rate = model.encoder_sample_rate
-        check_has_transcript(model, voice)
-        plan = await asyncio.to_thread(clips.plan_clip, voice, samples, rate, takes_reference=model.is_v2)
-        if plan.note and store is None:  # Whoever saved a voice was told then.
-            logger.warning("%s", plan.note)
         if voice.denoise:
-            samples = await asyncio.to_thread(clips.denoise, samples, rate)
+            samples = await asyncio.to_thread(clips.denoise, samples, model.encoder_sample_rate)
 
         async def condition_on(cut: clips.Cut, is_both: bool) -> Conditioning:
             prompt = b""
             reference = b""
             if is_both or not model.is_v2:
-                prompt = await self._encode_cut(voice, samples, cut, "prompt", store)
+                prompt = await self._encode_cut(samples, cut, "prompt")
             leaves_room = 2 * len(prompt) // model.patch_bytes <= self._engine.backend.max_positions // 2
             if model.is_v2 and leaves_room:
-                reference = await self._encode_cut(voice, samples, cut, "reference", store)
+                reference = await self._encode_cut(samples, cut, "reference")
             return Conditioning(reference, prompt, cut.transcript if prompt and cut.transcript else "")
 
         conditioning = await condition_on(plan.cut, is_both=bool(plan.cut.transcript) and voice.description is None)
@@ -288,31 +317,26 @@ class VoiceLibrary:
             shorter = await condition_on(plan.shorter, is_both=False)
         elif model.is_v2:
             shorter = as_reference(model, conditioning)
-        transcript = voice.transcript or ""
-        pace = pace_of_clip(transcript, plan.transcribed_seconds)
-        return LoadedVoice(
-            conditioning, shorter, is_clip=True, transcript=transcript, pace=pace, stored_adapter=voice.adapter
-        )
+        return _EncodedClip(conditioning, shorter, pace_of_clip(voice.transcript or "", plan.transcribed_seconds))
 
-    async def _encode_cut(
-        self, voice: Voice, samples: Samples, cut: clips.Cut, role: Role, store: VoiceStore | None
-    ) -> bytes:
-        """Return the latents of a part of a recording, from the store's cache if they are there."""
+    async def _encode_cut(self, samples: Samples, cut: clips.Cut, role: Role) -> bytes:
+        """Return the latents of a part of a recording."""
         engine = self._engine
         rate = engine.model.encoder_sample_rate
-        key = ""
-        if store:
-            fingerprint = await asyncio.to_thread(lambda: engine.fingerprint)
-            kind = f"{role}-denoised" if voice.denoise else role
-            key = f"{fingerprint}-{kind}-{cut.stretch.start:.2f}-{cut.stretch.end:.2f}"
-            cached = await asyncio.to_thread(store.cached_latents, voice, key)
-            if cached:
-                return cached
-        part = end_in_silence(clips.samples_of(cut.stretch, samples, rate), rate)
-        latents = await engine.backend.encode_audio(pad_to_patches(engine.model, part, role))
-        if store:
-            await asyncio.to_thread(store.cache_latents, voice, key, latents)
-        return latents
+        part = clips.end_in_silence(clips.samples_of(cut.stretch, samples, rate), rate)
+        return await engine.backend.encode_audio(pad_to_patches(engine.model, part, role))
+
+
+def _loaded_clip(voice: Voice, encoded: _EncodedClip) -> LoadedVoice:
+    """Return a voice whose recording has been encoded, ready to speak."""
+    return LoadedVoice(
+        encoded.conditioning,
+        encoded.shorter,
+        is_clip=True,
+        transcript=voice.transcript or "",
+        pace=encoded.pace,
+        stored_adapter=voice.adapter,
+    )
 
 
 async def _hash_audio(audio: bytes) -> bytes:
