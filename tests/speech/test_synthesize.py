@@ -285,7 +285,7 @@ def test_a_text_that_was_admitted_gets_to_its_end_even_if_the_queue_fills(engine
     streams = watch_sequences(monkeypatch, engine)
     stream = engine.generate("One.\nTwo.\nThree.", seed=1, max_retries=0)
     next(stream)
-    monkeypatch.setattr(core_of(engine).backend, "check_capacity", refuse)
+    monkeypatch.setattr(core_of(engine).backend, "admit", refuse)
     with pytest.raises(OverloadedError):
         next(engine.generate("Late."))
     assert list(stream)

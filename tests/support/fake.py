@@ -22,7 +22,7 @@ from voxpool.checkpoint.adapter import AdapterFiles, read_adapter
 from voxpool.checkpoint.config import ModelConfig
 from voxpool.checkpoint.files import DEMO
 from voxpool.errors import InvalidRequestError, OverloadedError
-from voxpool.messages.counters import SharedCounters
+from voxpool.messages.counters import Admission, SharedCounters
 from voxpool.messages.protocol import Load
 from voxpool.messages.sequence import MIN_PATCHES
 from voxpool.pool.backend import Backend
@@ -111,9 +111,10 @@ class FakeBackend(Backend):
         load = msgspec.structs.asdict(Load(running=len(self._streams)))
         return [{"pid": 0, "device": "cpu", "state": "ready", "restarts": 0, "saturation": 0.0, **load}]
 
-    def check_capacity(self, priority, caller):
+    def admit(self, priority, caller):
         if self.is_full:
             raise OverloadedError("The queue is full.")
+        return Admission(self.counters, self.index, priority, caller)
 
     def adapter_versions(self):
         return {name: version for name, (version, _) in self._adapters.items()}

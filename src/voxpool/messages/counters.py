@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import astuple
 
 from voxpool.messages.protocol import CountersHandle, Load
-from voxpool.messages.sequence import MAX_CALLERS
+from voxpool.messages.sequence import MAX_CALLERS, Priority
 from voxpool.system.shared_memory import MemoryHandle, share_memory
 
 _CELL_BYTES = 8
@@ -80,7 +80,7 @@ class SharedCounters:
         self.roster_version = self._take_cells(1)  # The supervisor writes this.
         self._loads = [self._take_cells(_LOAD_CELLS) for _ in range(num_workers)]  # Each worker writes its own.
 
-        # For each place: its streams and calls, and of those, the live and the batch streams that someone waits for.
+        # For each place: its streams and clips, and of those, the live and the batch streams that someone waits for.
         self.busy = [self._new_tally() for _ in range(num_places)]
         self.live = [self._new_tally() for _ in range(num_places)]
         self.batch = [self._new_tally() for _ in range(num_places)]
@@ -135,3 +135,36 @@ class SharedCounters:
         counts = CallerCounts(self._take_cells((1 + MAX_CALLERS) * num_routers), num_routers)
         self._caller_counts.append(counts)
         return counts
+
+
+class Admission:
+    """An accepted request's place in the queue.
+
+    Until its first sequence is submitted, no worker counts the request. It is counted here meanwhile, so that a flood
+    of requests whose clips or numbers take time to prepare cannot all slip past the limits.
+    """
+
+    def __init__(self, counters: SharedCounters, router: int, priority: Priority, caller: int) -> None:
+        self.caller = caller
+        self._router = router
+        self._preparing = counters.preparing[priority]
+        self._listeners = counters.listeners if priority == "live" else None
+        self._is_preparing = False
+
+    def __enter__(self) -> "Admission":
+        self._is_preparing = True
+        self._preparing[self._router] += 1
+        if self._listeners is not None:
+            self._listeners[self._router] += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.start()
+        if self._listeners is not None:
+            self._listeners[self._router] -= 1
+
+    def start(self) -> None:
+        """Stop counting the request as being prepared. Call it when its first sequence is submitted."""
+        if self._is_preparing:
+            self._is_preparing = False
+            self._preparing[self._router] -= 1

@@ -7,7 +7,7 @@ from typing import Any
 
 from voxpool.checkpoint.adapter import AdapterFiles
 from voxpool.checkpoint.config import ModelConfig
-from voxpool.messages.counters import SharedCounters
+from voxpool.messages.counters import Admission, SharedCounters
 from voxpool.messages.sequence import Priority, SequenceRequest
 from voxpool.pool.stream import AdapterHandle, PatchStream
 
@@ -51,14 +51,9 @@ class Backend(ABC):
     def stats(self) -> list[dict[str, Any]]:
         """Return each worker's state and load."""
 
-    def admit(self, priority: Priority, caller: int = 0) -> "Admission":
-        """Accept a whole request, or refuse it with an `OverloadedError`. Use the result in a `with` statement."""
-        self.check_capacity(priority, caller)
-        return Admission(self, priority, caller)
-
     @abstractmethod
-    def check_capacity(self, priority: Priority, caller: int) -> None:
-        """Raise an `OverloadedError` if there is no room for another request."""
+    def admit(self, priority: Priority, caller: int) -> Admission:
+        """Accept a whole request, or refuse it with an `OverloadedError`. Use the result in a `with` statement."""
 
     @abstractmethod
     def submit(self, request: SequenceRequest, adapter: AdapterHandle | None = None) -> PatchStream:
@@ -91,36 +86,3 @@ class Backend(ABC):
     @abstractmethod
     async def remove_adapter(self, name: str) -> None:
         """Remove an adapter's name. Requests that are using it finish with it."""
-
-
-class Admission:
-    """An accepted request's place in the queue.
-
-    Until its first sequence is submitted, no worker counts the request. It is counted here meanwhile, so that a flood
-    of requests whose clips or numbers take time to prepare cannot all slip past the limits.
-    """
-
-    def __init__(self, backend: Backend, priority: Priority, caller: int) -> None:
-        self.caller = caller
-        self._index = backend.index
-        self._preparing = backend.counters.preparing[priority]
-        self._listeners = backend.counters.listeners if priority == "live" else None
-        self._is_preparing = False
-
-    def __enter__(self) -> "Admission":
-        self._is_preparing = True
-        self._preparing[self._index] += 1
-        if self._listeners is not None:
-            self._listeners[self._index] += 1
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.start()
-        if self._listeners is not None:
-            self._listeners[self._index] -= 1
-
-    def start(self) -> None:
-        """Stop counting the request as being prepared. Call it when its first sequence is submitted."""
-        if self._is_preparing:
-            self._is_preparing = False
-            self._preparing[self._index] -= 1

@@ -13,9 +13,6 @@ class Calls:
         self._send = send
         self._replies: dict[int, asyncio.Future[bytes]] = {}
 
-    def __len__(self) -> int:
-        return len(self._replies)
-
     def start(self, call: int, message: protocol.Message) -> "asyncio.Future[bytes]":
         """Send a message whose id is `call`, and return its future result."""
         reply: asyncio.Future[bytes] = asyncio.Future()

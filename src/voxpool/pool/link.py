@@ -33,10 +33,11 @@ class Link:
         self._admitted: set[int] = set()  # Streams that the worker has begun to run.
         self._voices: OrderedDict[int, None] = OrderedDict()  # Voices that the worker's caches probably hold.
         self._calls = Calls(self.send)
+        self._num_clips = 0  # Those that wait for the worker's audio encoder.
         self._channel: sockets.Channel | None = None
 
     def busyness(self) -> int:
-        """Return how many streams and calls the worker has from all routers."""
+        """Return how many streams and clips the worker has from all routers."""
         return sum(self._busy)
 
     def holds(self, voice: int | None) -> bool:
@@ -101,17 +102,19 @@ class Link:
     async def encode_audio(self, command: protocol.EncodeAudio) -> bytes:
         """Have the worker encode a clip, and return its latents."""
         reply = self._calls.start(command.call, command)
-        reply.add_done_callback(lambda _: self._update_counters())
+        self._num_clips += 1
         self._update_counters()
         try:
             return await reply
         finally:
+            self._num_clips -= 1
+            self._update_counters()
             if reply.cancelled():
                 self.send(protocol.Cancel(command.call))
 
     def _update_counters(self) -> None:
         """Write this router's numbers for this worker into the shared counters."""
-        self._busy[self._router] = len(self._streams) + len(self._calls)
+        self._busy[self._router] = len(self._streams) + self._num_clips
         self._live[self._router] = len(self._awaited["live"])
         self._batch[self._router] = len(self._awaited["batch"])
 

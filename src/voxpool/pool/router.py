@@ -18,7 +18,7 @@ from voxpool.checkpoint.config import ModelConfig
 from voxpool.config import EngineConfig
 from voxpool.errors import CheckpointError, InvalidRequestError, OverloadedError, WorkerDiedError
 from voxpool.messages import protocol
-from voxpool.messages.counters import SharedCounters
+from voxpool.messages.counters import Admission, SharedCounters
 from voxpool.messages.sequence import MIN_PATCHES, Priority, SequenceRequest
 from voxpool.pool.backend import Backend
 from voxpool.pool.calls import Calls
@@ -100,12 +100,13 @@ class Router(Backend):
         capacity = min(load.slots, load.max_listeners or load.slots)
         return sum(self.counters.live[worker]) / capacity if capacity else 0.0
 
-    def check_capacity(self, priority: Priority, caller: int) -> None:
+    def admit(self, priority: Priority, caller: int) -> Admission:
         if self._roster.failure:
             raise WorkerDiedError(self._roster.failure.message)
         self._check_queue(priority, caller)
         if priority == "live":
             self._check_wait(caller)
+        return Admission(self.counters, self.index, priority, caller)
 
     def _check_queue(self, priority: Priority, caller: int) -> None:
         """Refuse a request past `max_queued_requests`. Batch work does not count against live speech."""

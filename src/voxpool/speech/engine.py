@@ -17,6 +17,7 @@ from voxpool.checkpoint.config import ModelConfig
 from voxpool.checkpoint.files import fingerprint, local_folder
 from voxpool.config import EngineConfig
 from voxpool.errors import InvalidRequestError, NothingToSpeakError, WorkerDiedError
+from voxpool.messages.counters import Admission
 from voxpool.messages.sequence import (
     MIN_PATCHES,
     OWNER,
@@ -26,7 +27,7 @@ from voxpool.messages.sequence import (
     SamplingParams,
     SequenceRequest,
 )
-from voxpool.pool.backend import Admission, Backend
+from voxpool.pool.backend import Backend
 from voxpool.pool.local import LocalPool
 from voxpool.pool.stream import AdapterHandle
 from voxpool.speech.cast import Cast

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from voxpool.messages.counters import Admission
 from voxpool.messages.sequence import Conditioning, SequenceRequest, Watch, noise_key, official_runaway_limit
-from voxpool.pool.backend import Admission
 from voxpool.pool.stream import AdapterHandle, PatchStream
 from voxpool.speech.cast import Cast
 from voxpool.speech.judging import Expectation, pace_of_clip

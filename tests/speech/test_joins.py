@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from voxpool.audio.joins import Joiner
+from voxpool.speech.stages import Piece
+from voxpool.speech.stages.join import JoinStage
+from voxpool.text.blocks import Pause
 
 RATE = 24000
 
@@ -12,10 +14,11 @@ def segment(before, after, level=0.5):
 
 
 def join(first, seconds, second):
-    joiner = Joiner(RATE)
-    out = [joiner.speech(chunk) for chunk in np.array_split(first, 9)]
-    out += joiner.pause(seconds)
-    return np.concatenate(out + [joiner.speech(chunk) for chunk in np.array_split(second, 9)])
+    stage = JoinStage(RATE, continues_prompt=False)
+    pieces = [Piece(np.array_split(first, 9), []), Piece([], [], Pause(seconds)), Piece(np.array_split(second, 9), [])]
+    for piece in pieces:
+        stage.process(piece)
+    return np.concatenate([chunk for piece in pieces for chunk in piece.chunks])
 
 
 @pytest.mark.parametrize("level", [0.5, 0.002])
