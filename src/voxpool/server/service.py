@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from pathlib import PurePath
 from typing import Any
@@ -24,9 +24,10 @@ from voxpool.server.failures import UnavailableError
 from voxpool.server.metrics import Metrics
 from voxpool.server.origins import is_loopback
 from voxpool.server.settings import Settings, unknown_variables
+from voxpool.server.transport.encoding import EncoderThreads
 from voxpool.speech.engine import Engine
 from voxpool.speech.recognizer import Recognizer
-from voxpool.system.machine import count_cores, lower_thread_priority
+from voxpool.system.machine import count_cores
 from voxpool.text.lexicon import Lexicon
 from voxpool.text.lexicon_file import read_lexicon
 
@@ -62,9 +63,10 @@ class Service:
         self.keys = keys or Keyring(settings.api_key, settings.keys_file)
         self.usage: UsageRecorder | None = None
         self.limits: Limits | None = None
-        # Encoding can fill every core, and must not delay the event loops and the workers.
-        num_threads = min(_MAX_ENCODER_THREADS, count_cores())
-        self.encoder_threads = ThreadPoolExecutor(num_threads, "voxpool-encoder", lower_thread_priority)
+        # Front ends are not equally busy, so each may use twice its share of the cores.
+        num_front_ends = backend.counters.handle.num_routers if backend else 1
+        cores_to_use = min(count_cores(), math.ceil(2 * count_cores() / num_front_ends))
+        self.encoder_threads = EncoderThreads(min(_MAX_ENCODER_THREADS, cores_to_use))
         self.model_name = PurePath(settings.model).name or "voxcpm"
         self.synthetic_label = f"true; model={quote(self.model_name)}"  # The header that marks all speech.
         self.is_loaded = False
@@ -100,7 +102,7 @@ class Service:
                 await self.usage.close()
             if hasattr(self, "engine"):
                 await self.engine.stop()
-            self.encoder_threads.shutdown(wait=False, cancel_futures=True)
+            self.encoder_threads.close()
 
     async def wait_until_loaded(self) -> None:
         """Wait, inside `running`, until the model has loaded, or raise the reason why it could not."""

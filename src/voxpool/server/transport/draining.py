@@ -22,6 +22,7 @@ BACKLOG = 4096  # Connections that wait to be accepted.
 
 _PONG_DELAY_SECONDS = 20  # A ping reaches its client behind the audio that is on its way.
 _POLL_SECONDS = 0.1
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # At Python's 700, a few new requests set off a search that finds nothing.
 
 
 class DrainingServer(uvicorn.Server):
@@ -60,6 +61,7 @@ class DrainingServer(uvicorn.Server):
         """Serve until the server has drained, or the model has failed to start."""
         sys.setswitchinterval(0.001)  # The event loop waits this long for a busy thread, after each system call.
         gc.freeze()  # A full collection over all that has been imported would hold every stream up.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         stopping = asyncio.create_task(self._stop_when_drained())
         try:
             await super().serve(sockets)

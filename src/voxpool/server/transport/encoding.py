@@ -1,10 +1,15 @@
-"""Running one response's audio encoder without holding up the event loop."""
+"""Running the responses' audio encoders without holding up the event loop."""
+
+from __future__ import annotations
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import IO
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from queue import PriorityQueue
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -12,9 +17,47 @@ from voxpool.audio import Samples
 from voxpool.audio.encode import FORMATS, AudioEncoder, output_rate
 from voxpool.audio.files import AudioFileWriter
 from voxpool.audio.tags import Tags
-from voxpool.server.service import Service
+from voxpool.system.machine import lower_thread_priority
+
+if TYPE_CHECKING:
+    from voxpool.server.service import Service
+
+T = TypeVar("T")
 
 _Encoder = AudioEncoder | AudioFileWriter
+
+
+class EncoderThreads:
+    """One front end's threads for encoding. The job with the earliest deadline runs first.
+
+    Speech is made faster than it is heard, so most jobs can wait for seconds. A new listener's first audio cannot.
+    """
+
+    def __init__(self, num_threads: int) -> None:
+        # Encoding can fill every core, and must not delay the event loops and the workers.
+        self._threads = ThreadPoolExecutor(num_threads, "voxpool-encoder", lower_thread_priority)
+        self._waiting: PriorityQueue[tuple[float, int, Callable[[], Any], Future[Any]]] = PriorityQueue()
+        self._arrivals = itertools.count()  # This decides between equal deadlines.
+
+    def submit(self, deadline: float, job: Callable[[], T]) -> Future[T]:
+        """Queue a job, and return its future result."""
+        result: Future[T] = Future()
+        self._waiting.put((deadline, next(self._arrivals), job, result))
+        self._threads.submit(self._run_most_urgent)
+        return result
+
+    def close(self) -> None:
+        """Let the threads end, without running the jobs that wait."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _run_most_urgent(self) -> None:
+        """Run one job, unless it has been cancelled. This is called once for each job that is submitted."""
+        _, _, job, result = self._waiting.get_nowait()
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(job())
+            except Exception as error:
+                result.set_exception(error)
 
 
 class ResponseEncoder:
@@ -33,19 +76,20 @@ class ResponseEncoder:
         self._bitrate_kbps = bitrate_kbps or (service.settings.mp3_bitrate_kbps if format == "mp3" else None)
         self._plain: AudioEncoder | None = None  # It is set for a stream that is not compressed.
         self._on_thread: Future[_Encoder]
+        self._heard_until = 0.0  # The time at which the listener will have played all that has been encoded.
         self.format = format
         self.sample_rate = output_rate(format, self._input_rate, sample_rate)
 
     def start_stream(self) -> None:
         """Begin a stream, or after `finish` another."""
         if FORMATS[self.format].compressed:
-            self._on_thread = self._service.encoder_threads.submit(self._new_stream_encoder)
+            self._on_thread = self._service.encoder_threads.submit(self._deadline(), self._new_stream_encoder)
         else:
             self._plain = self._new_stream_encoder()
 
     def start_file(self, file: IO[bytes]) -> None:
         """Begin a whole file, labelled as synthetic. The audio goes into `file`, so `encode` and `finish` give none."""
-        self._on_thread = self._service.encoder_threads.submit(self._new_file_writer, file)
+        self._on_thread = self._service.encoder_threads.submit(self._deadline(), partial(self._new_file_writer, file))
 
     async def encode(self, chunks: Sequence[Samples]) -> bytes:
         """Encode the next chunks, and return the bytes that are ready, which may be none."""
@@ -54,6 +98,7 @@ class ResponseEncoder:
             data = self._plain.encode(samples)
         else:
             data = await self._run_on_thread(lambda encoder: _feed(encoder, samples))
+            self._heard_until = self._deadline() + len(samples) / self._input_rate
         self._metrics.stream_bytes.value += len(data)
         return data
 
@@ -65,6 +110,10 @@ class ResponseEncoder:
             data = await self._run_on_thread(lambda encoder: encoder.finish())
         self._metrics.stream_bytes.value += len(data)
         return data
+
+    def _deadline(self) -> float:
+        """Return the time by which the listener needs more audio. It never goes back, so the jobs keep their order."""
+        return max(self._heard_until, time.monotonic())
 
     def _new_stream_encoder(self) -> AudioEncoder:
         """Return an encoder for a stream."""
@@ -90,9 +139,9 @@ class ResponseEncoder:
 
     async def _run_on_thread(self, step: Callable[[_Encoder], bytes | None]) -> bytes:
         """Apply `step` to the encoder on an encoder thread, and count its time or its failure in the metrics."""
-        loop = asyncio.get_running_loop()
+        job = self._service.encoder_threads.submit(self._deadline(), partial(self._run_timed, step))
         try:
-            data, seconds = await loop.run_in_executor(self._service.encoder_threads, self._run_timed, step)
+            data, seconds = await asyncio.wrap_future(job)
         except Exception:
             self._metrics.encode_failures.inc()
             raise
@@ -101,7 +150,7 @@ class ResponseEncoder:
 
     def _run_timed(self, step: Callable[[_Encoder], bytes | None]) -> tuple[bytes | None, float]:
         """Apply `step` to the encoder, and return its result and the seconds that it took."""
-        encoder = self._on_thread.result()  # It was submitted earlier, so it is made or being made.
+        encoder = self._on_thread.result()  # Its job came first, so it is made or being made.
         began = time.perf_counter()
         data = step(encoder)
         return data, time.perf_counter() - began
