@@ -3,12 +3,13 @@
     python -m benchmarks.books speak --model FOLDER --devices 0
     python -m benchmarks.books encode --minutes 30 --formats m4b mp3
 
-`speak` measures four works, of which each but the first states its rate as a share of the first's:
+`speak` measures these works, of which each but the first states its rate as a share of the first's:
 
     batch      the sentences that `benchmarks.load` sends, as WAV files
     wav        a book with chapters of ten minutes, as one WAV
     m4b        such a book as an M4B, with a loudness and a work folder
     m4b-long   the same with ten times the text
+    m4b-plain  the shorter M4B, with no loudness and no work folder
 
 A model with random weights will do. It never stops by itself, so retries are off, and each segment is cut off where
 speech of its words would end. With --run-on it goes on to the engine's own limit, which is twice as far.
@@ -16,7 +17,8 @@ speech of its words would end. With --run-on it goes on to the engine's own limi
 `encode` needs no model: it writes a recorded clip, repeated, at 48 kHz, as fast as a track takes it.
 
 `peak_mib` is the memory of this process and of its helpers together, without the model's workers. It counts what a
-helper shares with this process once. `own_peak_mib` and `audio_s_per_own_cpu_s` are for this process alone.
+helper shares with this process once. `own_peak_mib` and `audio_s_per_own_cpu_s` are for this process alone. To compare
+the peaks of two works, give each a run of its own, since a process keeps some of the memory that it has freed.
 """
 
 import argparse
@@ -46,7 +48,7 @@ from voxpool.audio.track import Track, TrackOptions
 from voxpool.speech import judging
 from voxpool.text.book import Book, Chapter
 
-WORKS = ["batch", "wav", "m4b", "m4b-long"]
+WORKS = ["batch", "wav", "m4b", "m4b-long", "m4b-plain"]
 CHAPTER_SECONDS = 600
 TRIAL_PARAGRAPHS = 9
 SENTENCE_SECONDS = 8
@@ -158,6 +160,7 @@ async def speak(arguments, folder):
             "wav": lambda: save(make_book(paragraphs, a_chapter), out / "book.wav"),
             "m4b": lambda: save(make_book(paragraphs, a_chapter), out / "book.m4b", **levelled),
             "m4b-long": lambda: save(make_book(10 * paragraphs, a_chapter), out / "book.m4b", **levelled),
+            "m4b-plain": lambda: save(make_book(paragraphs, a_chapter), out / "book.m4b"),
         }
         batch_rate = None
         for work in arguments.works:

@@ -64,17 +64,17 @@ RUNS = {
     # A load settles for half the time that it is measured. This one is past its onset, unlike the 1,250 above.
     "overload": {"steady": f"{BENCH} --seconds 16 --max-wait 0.5 --listeners 1250"},
     "hollow": {
-        "one": f"{HOLLOW} --frontends 1 --listeners 1500",
-        "pcm": f"{HOLLOW} --frontends 8 --devices 0,0,0,0 --listeners 7000",
+        "pcm": f"{HOLLOW} --frontends 8 --devices 0,0,0,0 --listeners 6000 --listeners 7000",
         "mp3": f"{HOLLOW} --frontends 8 --devices 0,0,0,0 --format mp3 --listeners 2200 --listeners 2800",
     },
     "long-text": {
         "batching": "benchmarks.long_text batching --model FOLDER/voxcpm2",
         "scaling": "benchmarks.long_text scaling",
     },
-    "books": {
-        "voxcpm2": "benchmarks.books speak --model FOLDER/voxcpm2 --hours 2.2 --works batch wav m4b",
-        "hollow": "benchmarks.books speak --model FOLDER/hollow --hours 1 --works m4b m4b-long",
+    "books": {"voxcpm2": "benchmarks.books speak --model FOLDER/voxcpm2 --hours 2.2 --works batch wav m4b"},
+    "hollow-books": {
+        work: f"benchmarks.books speak --model FOLDER/hollow --hours 1.2 --works {work}"
+        for work in ("m4b", "m4b-long", "m4b-plain")
     },
     "failover": {"kill": "benchmarks.failover FOLDER/voxcpm2"},
     "quality": {"record": f"benchmarks.quality record FOLDER/speech.zip {QUALITIES}"},
