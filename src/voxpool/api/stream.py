@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 from typing import Any, Literal
 
@@ -134,7 +134,11 @@ async def _read_chunks(
     request = build_request()
     num_samples = 0
     with project.running():
-        async with project.synthesize(engine, request) as events:
+        request = await project.listing(engine, request)
+        # As it ends, `asyncio.run` closes nested generators in any order, and one that is closed cannot be thrown an
+        # error. A stack that is closed leaves its blocks without throwing any.
+        async with aclosing(AsyncExitStack()) as stack:
+            events = await stack.enter_async_context(engine.synthesize(request))
             async for event in events:
                 timeline.observe(event)
                 if not isinstance(event, Audio | Silence):

@@ -27,7 +27,6 @@ class _LoopThread:
 
     def __init__(self) -> None:
         self._closed = False
-        self._streams: weakref.WeakSet[AsyncSpeech] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._started = threading.Event()
@@ -42,17 +41,6 @@ class _LoopThread:
         self._closing = asyncio.Event()
         self._started.set()
         await self._closing.wait()
-        # `asyncio.run` would close a stream's nested generators in any order, and print the errors that follow.
-        with self._lock:
-            streams = list(self._streams)
-        for stream in streams:
-            with contextlib.suppress(RuntimeError):  # One that is being read is cancelled with its task.
-                await stream.aclose()
-
-    def close_at_end(self, stream: AsyncSpeech) -> None:
-        """Have a stream closed when the loop ends, if it is still open then."""
-        with self._lock:
-            self._streams.add(stream)
 
     def run(self, call: Callable[[], Awaitable[R]]) -> R:
         """Make a call on the loop, and wait for its result. Ctrl-C cancels it."""
@@ -90,7 +78,6 @@ class Speech(SpeechDetails, Generator[Samples, None, None]):
         super().__init__(stream.seed, stream._timeline)
         self._engine = engine  # The engine stops when nothing refers to it any more.
         self._stream = stream
-        engine._thread.close_at_end(stream)
 
     def to_array(self) -> Samples:
         """Return all the audio that has not been read yet."""

@@ -109,7 +109,8 @@ def _speak(run: Run, content: str | Book, tagged: Book, destination: Destination
     )
 
     async def write(engine: Engine, timeline: Timeline, on_segment: Callable[[str], None]) -> Recorder:
-        async with run.project.synthesize(engine, request) as events, Recorder(engine, destination, tagged) as recorder:
+        listed = await run.project.listing(engine, request)
+        async with engine.synthesize(listed) as events, Recorder(engine, destination, tagged) as recorder:
             await record(events, recorder, timeline, on_segment)
         return recorder
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,6 @@ from voxpool.projects.work.remembered import Remembered
 from voxpool.projects.work.segments import ChosenTake, Retake
 from voxpool.projects.work.takes import Takes
 from voxpool.speech.engine import Engine
-from voxpool.speech.events import Events
 from voxpool.speech.options import SpeechOptions, choose_seed
 from voxpool.speech.request import SpeechRequest
 from voxpool.speech.voices import Voice, VoiceChoice, VoiceStore
@@ -211,16 +210,14 @@ class Project:
                 logger.info("From %s: %s.", self.work.path, ", ".join(self.recalled))
             yield
 
-    @contextlib.asynccontextmanager
-    async def synthesize(self, engine: Engine, request: SpeechRequest) -> AsyncIterator[Events]:
-        """Give the events of a request that is the run's whole text. Its segments are listed in the work folder."""
+    async def listing(self, engine: Engine, request: SpeechRequest) -> SpeechRequest:
+        """Return a request for the run's whole text, changed so that the work folder lists and keeps its segments."""
 
         def list_segment(segment: TextSegment) -> int:
             chapter = request.text.chapter_title(segment.chapter) if isinstance(request.text, Book) else ""
             return self.list_segment(segment.written, chapter)
 
-        async with engine.synthesize(await self.keeping(engine, request, list_segment)) as events:
-            yield events
+        return await self.keeping(engine, request, list_segment)
 
     def list_segment(self, text: str, chapter: str = "") -> int:
         """List the run's next segment, and return the number of the take that is wanted of it."""
