@@ -345,3 +345,12 @@ def test_a_bit_rate_is_met_at_the_nearest_sample_rate_that_has_it(tmp_path, name
 def test_options_that_cannot_be_met_are_refused_with_the_choices(options, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         TrackOptions(**options)
+
+
+async def test_a_finished_file_is_not_replaced_by_a_second_finish(tmp_path):
+    with Track(tmp_path / "a.wav", TrackOptions("wav"), RATE) as track:
+        await track.write([MAN])
+        await track.finish()
+        with pytest.raises(ValueError, match="closed"):
+            await track.finish()
+    assert soundfile.info(tmp_path / "a.wav").frames == len(MAN)

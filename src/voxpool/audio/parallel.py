@@ -184,6 +184,7 @@ class ParallelWriter:
         """Write the file's end, and give it its name. Its buffers are freed, since a caller may keep many tracks."""
         self._open().close(self._chapters)
         with self._draft_lock:
+            self._is_closed = True
             self._draft.close()
         self._writer = None
         self._cutter = None
