@@ -128,6 +128,18 @@ async def test_records_wait_while_the_file_cannot_be_written(front_ends, caplog)
     assert [row["characters"] for row in ended_rows(server, "unlucky", 1)] == [len(TEXT)]
 
 
+async def test_recording_outlasts_an_error_that_is_not_the_databases(front_ends, caplog, monkeypatch):
+    def run_out_of_memory(*_):
+        raise MemoryError("no memory")
+
+    headers = new_key(front_ends, "squeezed")
+    with monkeypatch.context() as patch:
+        patch.setattr("voxpool.server.accounts.usage.write_records", run_out_of_memory)
+        await speak(front_ends[0], "/generate", TEXT, headers)
+        wait_until(lambda: "no memory" in caplog.text)
+    assert [row["characters"] for row in ended_rows(front_ends[0], "squeezed", 1)] == [len(TEXT)]
+
+
 async def test_requests_a_minute_hold_over_all_front_ends_and_doors(front_ends):
     headers = new_key(front_ends, "hasty", requests_per_minute=5)
     crowd = [speak(server, door, "Hello.", headers) for server in front_ends for door in DOORS]

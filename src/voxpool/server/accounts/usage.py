@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 
@@ -64,17 +63,12 @@ class UsageRecorder:
     async def _write(self, with_open: bool) -> None:
         """Write one batch on a thread, once any earlier write is over."""
         async with self._writing:
-            if self._ended:
-                self._unwritten.append(msgspec.json.encode(self._ended))
-                self._ended = []
-            batches = list(self._unwritten)
-            if with_open and self._open:
-                batches.append(msgspec.json.encode([read_record() for read_record in self._open.values()]))
-            if not batches:
-                return
             try:
+                batches = self._encode_batches(with_open)
+                if not batches:
+                    return
                 await asyncio.to_thread(write_records, self._database, self.writer, batches)
-            except sqlite3.Error as error:
+            except Exception as error:  # Nobody awaits `keep_writing`, so an error would end it unseen.
                 self._note_failure(error)
                 return
             self._unwritten.clear()
@@ -82,7 +76,17 @@ class UsageRecorder:
                 self._is_failing = False
                 logger.info("Usage is being written to %s again", self.path)
 
-    def _note_failure(self, error: sqlite3.Error) -> None:
+    def _encode_batches(self, with_open: bool) -> list[bytes]:
+        """Return all that is to be written. The ended records are kept until it has been."""
+        if self._ended:
+            self._unwritten.append(msgspec.json.encode(self._ended))
+            self._ended = []
+        batches = list(self._unwritten)
+        if with_open and self._open:
+            batches.append(msgspec.json.encode([read_record() for read_record in self._open.values()]))
+        return batches
+
+    def _note_failure(self, error: Exception) -> None:
         """Log the first of a run of failures, and drop the oldest records once they take too much memory."""
         if not self._is_failing:
             self._is_failing = True
