@@ -241,6 +241,14 @@ def test_a_folder_of_version_1_opens_whole(run, old, fake, folder, flags):
     assert code == 0 and "0 spoken, 2 from" in messages and "An older" not in messages
 
 
+def test_a_folder_of_version_1_keeps_its_book_after_a_trial_to_another_output(run, old, fake, folder):
+    (folder / "book.wav").write_bytes(b"the old book")
+    assert run("say", "--file", "book.txt", "-o", "trial.wav", "--work-dir", "unnamed")[0] == 0
+    assert "--loudness" in run(*old, "unnamed")[2]
+    assert (folder / "unnamed" / "output of version 1" / "book.wav").read_bytes() == b"the old book"
+    assert "--loudness" not in run(*old, "unnamed")[2]
+
+
 def test_a_folder_of_version_1_does_not_change_its_book_for_want_of_a_flag(run, old, fake, folder):
     (folder / "book.wav").write_bytes(b"the old book")
     for _ in range(2):

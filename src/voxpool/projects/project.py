@@ -73,6 +73,7 @@ class Project:
         self._remembered = self.work.state.remembered if self.work else Remembered()
         self._forgotten: list[str] = []
         self._output: Path | None = None
+        self._is_output_new = False  # To the work folder.
         self._new_voice: Voice | Conditioning | None = None
         self.forget(forget)
         for retake in retakes:
@@ -129,6 +130,7 @@ class Project:
     def use_output(self, output: str) -> None:
         """Name the run's output, which has remembered settings of its own. Call it before they are recalled."""
         self._output = Path(output)
+        self._is_output_new = not self._remembered.knows_output(output)
         self._remembered.switch_output(output, is_retake=bool(self.retakes))
         self._remembered.forget(*self._forgotten)
 
@@ -195,10 +197,12 @@ class Project:
         if self.work is None:
             yield
             return
-        is_upgrading = self.work.is_upgrading
+        # The run that upgraded the folder may have written another output, and left the book as it was.
+        replaces_unknown_output = self._is_output_new and self._output is not None and self._output.exists()
+        may_lack_settings = self.work.is_upgrading or (self.work.state.was_version_1 and replaces_unknown_output)
         with self.work.running():
             self._save_voice(self.work.path)
-            if is_upgrading:
+            if may_lack_settings:
                 logger.warning(
                     "An older voxpool made %s, and recorded only its seed and voices. If the book had a --speed, "
                     "--loudness or --sample-rate that this run lacks, give that once more, and it is remembered.",

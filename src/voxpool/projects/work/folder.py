@@ -32,6 +32,7 @@ class State(msgspec.Struct, forbid_unknown_fields=True):
     retakes: list[ChosenTake] = []
     segment_seconds: dict[str, float] = {}  # The longest segment for each set of voices, so that cuts never move.
     num_unfinished: int = 0  # The segments that a run of version 1 had listed and not yet kept.
+    was_version_1: bool = False  # If so, any output that is not remembered may have had settings that are not either.
 
 
 class _StateOfVersion1(msgspec.Struct, forbid_unknown_fields=True):
@@ -177,6 +178,7 @@ class WorkFolder:
             Remembered({name: value for name, value in settings.items() if value is not None}),
             retakes,
             num_unfinished=max(0, num_listed - self._count_takes()),
+            was_version_1=True,
         )
 
     def _count_takes(self) -> int:

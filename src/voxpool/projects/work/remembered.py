@@ -39,6 +39,10 @@ class Remembered(msgspec.Struct, forbid_unknown_fields=True):
         if self.settings.get(name) != value:
             self.forget(name)
 
+    def knows_output(self, output: str) -> bool:
+        """True if an earlier run has written this output."""
+        return os.path.abspath(output) in (self.output, *self.other_outputs)
+
     def switch_output(self, output: str, is_retake: bool) -> None:
         """Bring back the settings that this output had. A new output gets those of the last one that suit it."""
         last = self.output
