@@ -222,6 +222,16 @@ def test_a_replaced_voice_is_spoken_afresh(run, book, fake):
     assert " 0 from" in run(*SAY)[2]
 
 
+def test_a_remembered_encoding_does_not_garble_a_file_that_was_saved_again_as_utf_8(run, fake, folder):
+    command = ("say", "--file", "names.txt", "-o", "names.wav", "--work-dir", "names")
+    (folder / "names.txt").write_text("Ask Peña.", "cp1252")
+    assert run(*command, "--encoding", "windows-1252")[0] == 0
+    (folder / "names.txt").write_text("Ask Peña.", "utf-8")
+    code, _, messages = run(*command)
+    assert code == 1 and "names.txt is UTF-8, and windows-1252 would garble it" in messages
+    assert "0 spoken" in run(*command, "--encoding", "utf-8")[2]
+
+
 @pytest.fixture
 def old(folder, monkeypatch):
     """What the first release wrote for `say --file book.txt`. The folder `saved` had --lexicon, and one retake."""

@@ -37,6 +37,9 @@ _MIN_LEAD = 0.01
 def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
     """Decode a file in the encoding that is named, or else in the one that its bytes suggest."""
     if encoding is not None:
+        # A work folder remembers the name, and an editor may have saved the file as UTF-8 since.
+        if not data.isascii() and _count_stray_bytes(data) == 0 and not encoding.lower().startswith("utf"):
+            raise InvalidRequestError(f"{name} is UTF-8, and {encoding} would garble it. Pass --encoding utf-8.")
         return _decode_as(data, name, encoding)
     for magic, kind in _DOCUMENTS.items():
         if data.startswith(magic):
@@ -77,9 +80,8 @@ def _find_encoding(data: bytes, name: str) -> str:
 
         return chardet.detect(data)["encoding"] or "latin-1"  # In Latin-1, binary data is refused as what it is.
     # chardet would take UTF-8 with one stray byte for a code page, and garble all of it.
-    num_stray = len(body) - len(body.decode(errors="ignore").encode())
     num_beyond_ascii = len(body) - len(body.decode("ascii", "ignore"))
-    if 10 * num_stray <= num_beyond_ascii:
+    if 10 * _count_stray_bytes(body) <= num_beyond_ascii:
         return "utf-8"
     western = body.decode("cp1252", "replace")
     if _SAME_IN_WINDOWS.fullmatch(western) and _SIGN_OF_WINDOWS.search(western):
@@ -94,6 +96,11 @@ def _find_encoding(data: bytes, name: str) -> str:
             "For any file but a lexicon, naming it will do too, as in --encoding windows-1252 for Western Windows."
         )
     return encoding
+
+
+def _count_stray_bytes(data: bytes) -> int:
+    """Count the bytes that are not valid UTF-8."""
+    return len(data) - len(data.decode(errors="ignore").encode())
 
 
 def _guess_code_page(data: bytes) -> str | None:
