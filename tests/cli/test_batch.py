@@ -169,6 +169,11 @@ def test_jobs_in_a_doubtful_code_page_are_refused_until_it_is_named(run, fake):
         ("text,language\nHi.,cn\n", [None], "zh"),
         ("speaker,text\nAnna,Hi.\n", None, "Did you mean 'voice'"),
         ('{"input": "Hi.", "voice": {"id": "nova"}, "model": "tts-1"}', ["Hi."], "1 written"),
+        ("id,text,,voice\na,Hello,and welcome.,nova\n", [None], "Row 2: Its text seems to run on"),
+        (",text,note\n0,#NAME?\n1,Go.,#N/A\n", [None, "Go."], "Row 2: It has the spreadsheet's error #NAME?"),
+        ("a,One.\nid,text,voice\nz,Two.\n", None, "line 2: the header has rows above it"),
+        ("One.\ntext\nTwo.\n", None, "line 2: the header has rows above it"),
+        ("My jobs\nid,text\na,One.\n", ["One."], "1 written"),
         ("a,Hello.\n", None, "a column named text"),
     ],
 )

@@ -9,7 +9,7 @@ from voxpool.errors import InvalidRequestError
 from voxpool.text.characters import COLOUR_CODE
 from voxpool.text.files import decode_text
 from voxpool.text.lexicon import MAX_ENTRIES, checked_entry
-from voxpool.text.tables import Row, read_table
+from voxpool.text.tables import Row, find_formula_error, read_table
 
 _MAX_BYTES = 1 << 24
 # A header that was not recognised would become an entry, and change those words in the text.
@@ -27,6 +27,8 @@ _SPOKEN = regex.compile(
     r"|הגייה|उच्चारण|คำอ่าน)s?(?:[ _]\w+)?(?: ?\(.*\))?:?"
 )
 _PHONEMES = regex.compile(r"\{[A-Za-zü: ]+[0-5][\w: ]*\}")  # A pronunciation hint, with its stress or its tone.
+# A spreadsheet saves "?" for each letter that its code page lacks. A web address may have one of its own.
+_LOST_LETTER = regex.compile(r"^[^./]*\?\p{Ll}|^\?\?+$")
 # A table that was copied from a page or from an LLM's answer may have its cells in bold.
 _DECORATED = regex.compile(r"\*\*(.+)\*\*|`(.+)`|<(?:b|code|em|i|strong)>(.+)</\w+>(?:&nbsp;)?")
 
@@ -99,6 +101,11 @@ def _read_entry(row: Row, columns: list[int]) -> tuple[str, str]:
     # No entry has a line break, and none opens a quote that it does not close, so the file's quotes are astray.
     if any("\n" in cell or (cell.startswith('"') and cell.count('"') == 1) for cell in cells):
         raise InvalidRequestError('Its quotes do not pair up. Write a quote inside a cell as "".')
+    formula_error = find_formula_error(cells)
+    if formula_error:
+        raise InvalidRequestError(formula_error)
+    if any(map(_LOST_LETTER.search, cells)):
+        raise InvalidRequestError('It has "?" in place of a letter. Type it again, and save the file as "CSV UTF-8".')
     written, spoken = map(_undecorated, cells)
     if _PHONEMES.search(written):
         raise InvalidRequestError("Its columns seem to be swapped. The word comes first, and then how it is said.")

@@ -7,7 +7,7 @@ Python's `csv` reads the cells. This module finds the delimiter and the header, 
 import csv
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import regex
@@ -20,6 +20,7 @@ _SELDOM_QUOTED = "\t|"  # In tables with these delimiters, a quote that pairs wi
 _MAX_TITLE_ROWS = 20  # So many rows may stand above a header.
 _SAMPLE_ROWS = 200  # So many rows decide the delimiter of a table that has no header.
 _NO_DATA = regex.compile(r"(?:sep=.?|```\w*|[|\s]*:?-{3,}[-:|\s]*)\s*")  # Excel's hint, and Markdown's fence and rule.
+_FORMULA_ERROR = regex.compile(r"#N/A|#[¡¿]?[\p{Lu}/0]+[!?]")
 
 
 @dataclass(frozen=True)
@@ -59,17 +60,37 @@ def read_table(
     headers = {reader: reader.find_header(is_header) for reader in readers}
     found = [(reader, header) for reader, header in headers.items() if header]
     if not found:
-        return Table(None, list(_choose_reader(readers, name).checked_rows(name, 0)))
+        rows = list(_choose_reader(readers, name).checked_rows(name, 0))
+        for row in rows:
+            if is_header(row.cells):
+                raise _header_among_rows(name, row)
+        return Table(None, rows)
 
     # A header of one column shows no delimiter, so the file's name decides.
     usual = "\t" if name.lower().endswith((".tsv", ".tab")) else ","
     reader, header = max(found, key=lambda pair: (len(pair[1].cells), pair[0].delimiter == usual))
+    if reader.has_row_just_above(header):
+        raise _header_among_rows(name, header)
     rows = []
     for row in reader.checked_rows(name, header.line):
         repeats_header = len(header.cells) > 1 and row.cells == header.cells
         if not repeats_header:
             rows.append(replace(row, fault=row.fault or reader.find_misfit(row, header, prose_column)))
     return Table(header.cells, rows)
+
+
+def find_formula_error(cells: Iterable[str]) -> str | None:
+    """Describe the first cell that holds a spreadsheet's error, such as #NAME?, in place of what was typed."""
+    error = next(filter(_FORMULA_ERROR.fullmatch, cells), None)
+    return error and f"It has the spreadsheet's error {error} in place of a value."
+
+
+def _header_among_rows(name: str, header: Row) -> InvalidRequestError:
+    """Return the error for a header that was sorted with its rows. Those above it must not pass for a title."""
+    return InvalidRequestError(
+        f"{name}, line {header.line}: the header has rows above it. "
+        "Move it to the top, or leave an empty row between a title and the header."
+    )
 
 
 def _choose_reader(readers: list["_Reader"], name: str) -> "_Reader":
@@ -100,6 +121,13 @@ class _Reader:
         first_rows = itertools.islice(self._rows(0), _MAX_TITLE_ROWS + 1)
         return next((row for row, _ in first_rows if is_header(row.cells)), None)
 
+    def has_row_just_above(self, header: Row) -> bool:
+        """Tell whether what stands directly above a header has cells enough to be one of its rows."""
+        above = [row for row, _ in itertools.takewhile(lambda pair: pair[0].line < header.line, self._rows(0))]
+        if not above or not self._lines[header.line - 2].strip(f"{self.delimiter} \n"):
+            return False
+        return sum(map(bool, above[-1].cells)) >= min(2, len(header.cells))
+
     def count_divided_rows(self) -> tuple[int, int]:
         """Count how many of the first rows this delimiter divides, and in how many it does not look like prose."""
         rows = [row for row, _ in itertools.islice(self._rows(0), _SAMPLE_ROWS) if len(row.cells) > 1]
@@ -128,8 +156,11 @@ class _Reader:
         advice = f"Put quotes around a text that holds {self.delimiter!r}."
         if len(row.cells) > len(header.cells):
             return f"It has more cells than the header. {advice}"
-        for column, cell, following in zip(header.cells, row.cells, row.cells[1:], strict=False):
-            if cell and following and prose_column(column) and self._is_cut_prose(cell, following, row, header):
+        neighbours = zip(itertools.pairwise(header.cells), itertools.pairwise(row.cells), strict=False)
+        for (column, next_column), (cell, following) in neighbours:
+            if not (cell and following and prose_column(column)):
+                continue
+            if not next_column or self._is_cut_prose(cell, following, row, header):
                 return f"Its {column} seems to run on into the next column, at {following[:40]!r}. {advice}"
         return None
 

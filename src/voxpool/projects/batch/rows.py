@@ -109,8 +109,9 @@ def _read_table(text: str, name: str) -> list[Row]:
 def _table_row(row: tables.Row, columns: list[str]) -> Row:
     """Name a row's cells, and read the numbers and the mappings among them as spreadsheets write them."""
     fields: dict[str, Any] = {column: cell for column, cell in zip(columns, row.cells, strict=False) if column and cell}
-    if row.fault:
-        return Row(row.line, fields, row.fault)
+    fault = row.fault or tables.find_formula_error(fields[column] for column in fields if column in Job.model_fields)
+    if fault:
+        return Row(row.line, fields, fault)
     for column in fields.keys() & _DECIMALS:
         fields[column] = regex.sub(r",(?=\d\d?$)", ".", fields[column]).replace("−", "-")
     for column in fields.keys() & _MAPPINGS:
