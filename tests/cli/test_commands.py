@@ -26,7 +26,7 @@ from voxpool.speech.options import SpeechOptions
 from voxpool.speech.voices import Voice, VoiceStore
 
 VOXPOOL = [sys.executable, "-m", "voxpool"]
-ENGLISH = "“It’s a naïve plan,” said Dr. Lee, who had come a long way to see the old café. It cost £5.\n\nWe left.\n"
+ENGLISH = "“It’s a simple plan,” said Dr. Lee, who had come a long way to see the old café. It cost £5.\n\nWe left.\n"
 CHINESE = "清晨的阳光照进了小小的厨房，奶奶正在慢慢地煮一锅香甜的粥，孩子们还没有起床，院子里很安静。\n"
 
 
