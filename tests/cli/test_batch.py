@@ -93,6 +93,16 @@ def test_the_file_of_a_row_that_is_gone_is_set_aside_and_no_other_is_touched(run
     assert [entry["file"] for entry in manifest()] == ["a.wav", None, "d.wav", "z.wav"]
 
 
+def test_the_file_of_another_jobs_file_is_set_aside_and_not_overwritten(run, fake):
+    write("text\nOne.\n")
+    write("text\nOther words.\n", "other.csv")
+    run(*BATCH)
+    first = Path("out/0001.wav").read_bytes()
+    assert "'0001.wav'" in run("batch", "other.csv", "-o", "out")[2]
+    assert Path("out/.voxpool-set-aside/0001.wav").read_bytes() == first
+    assert [entry["text"] for entry in manifest()] == ["Other words."]
+
+
 def test_a_second_batch_in_one_folder_is_refused(run, fake, folder):
     write("text\nOne.\n")
     run(*BATCH)

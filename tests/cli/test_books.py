@@ -64,6 +64,16 @@ def test_the_files_of_chapters_that_are_gone_are_set_aside_and_no_other_is_touch
     assert visible("out/.voxpool-set-aside") == ["02 Noon.wav", "03 Dusk.wav"]
 
 
+def test_a_recording_with_a_chapters_name_is_set_aside_and_not_overwritten(run, folder, fake):
+    (folder / "book.md").write_text("# Dawn\n\nGet up.\n\n# Dusk\n\nLie down.\n")
+    (folder / "out").mkdir()
+    (folder / "out/01 Dawn.wav").write_bytes(b"mine")
+    for _ in range(2):
+        assert run("say", "--file", "book.md", "-o", "out/", "--format", "wav")[0] == 0
+    assert visible("out/.voxpool-set-aside") == ["01 Dawn.wav"]
+    assert (folder / "out/.voxpool-set-aside/01 Dawn.wav").read_bytes() == b"mine"
+
+
 def test_chapters_are_listed_and_chosen(run, folder):
     documents = {"r.xhtml": '<section epub:type="copyright-page"><p>All rights reserved.</p></section>', **DOCUMENTS}
     say = ("say", "--file", write_epub(folder / "book.epub", documents, {"r.xhtml": "Copyright", **CONTENTS}))

@@ -121,6 +121,8 @@ class Recorder:
         if self._destination.is_folder:
             await self._finish_file(most_pending=count_cores())
             name = _chapter_name(self.num_chapters, num_in_book, title) + extension_of(self._destination.options.format)
+            if name not in self._earlier_names:  # A file of that name may be someone's own recording.
+                set_aside(self._destination.path, [name])
             self._list_files([*self._earlier_names, *self._names(), name])
             tags = replace(self._tags, title=title, track=self.num_chapters, num_tracks=num_in_book)
             self._open_file(self._destination.path / name, tags)

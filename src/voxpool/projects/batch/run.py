@@ -71,8 +71,7 @@ class Batch:
         """Speak the pending rows, enough at once to keep the workers busy. `on_row` gets each finished entry."""
         await engine.wait_for_ready()
         raise_file_limit()  # Each long job in progress holds a file open.
-        # A file that the manifest does not know may be someone's own recording.
-        set_aside(self._folder, [str(entry.file) for _, entry in self.pending if entry.file not in self._earlier])
+        self._make_room()
         self._write_manifest()
         pending = iter(self.pending)
 
@@ -139,6 +138,17 @@ class Batch:
             ReportedSegment(segment.text, path, in_file(segment.start), in_file(segment.end), end.doubt, end.heard)
             for segment, end in zip(timeline.segments, timeline.endings, strict=True)
         ]
+
+    def _make_room(self) -> None:
+        """Set aside the files that have a pending row's name, and are someone's own or those of another jobs file."""
+        foreign = []
+        for _, entry in self.pending:
+            earlier = self._earlier.get(str(entry.file))
+            if earlier is None or earlier.source not in (None, entry.source):
+                foreign.append(str(entry.file))
+        set_aside(self._folder, foreign)
+        for name in foreign:
+            self._earlier.pop(name, None)
 
     def _retire(self, names: list[str]) -> None:
         """Set aside those of these files that an earlier run wrote, since they say what no row says any more."""
