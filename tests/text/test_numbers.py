@@ -122,6 +122,20 @@ def test_codes_fractions_and_ranges_are_read_as_people_say_them(say, written, sp
         john_99@mail.example.co.uk → john underscore ninety nine at mail dot example dot co dot uk
         Queen Elizabeth I and Louis XIV → Queen Elizabeth the first and Louis the fourteenth
         World War II, Act III, Part I → World War two, Act three, Part one
+        I met King Arthur. I was glad. → I met King Arthur. I was glad.
+        To King Arthur I gave my sword. → To King Arthur I gave my sword.
+        To King Henry I gave my sword. → To King Henry I gave my sword.
+        I told Henry I, too, was late. → I told Henry I, too, was late.
+        King Charles I fled when Queen Mary I died. → King Charles the first fled when Queen Mary the first died.
+        After the War I went home. In this Chapter I say why. → After the War I went home. In this Chapter I say why.
+        The Book I Never Wrote → The Book I Never Wrote
+        Chapter I ends as World War I began in Vol. II. → Chapter one ends as World War one began in Vol. two.
+        I work on Elm Dr. The house is red. → I work on Elm Dr. The house is red.
+        Gradually add 1/2 cup, and get 1/3 off. → Gradually add one half cup, and get one third off.
+        I got ¾ at the market for 1/2. → I got three quarters at the market for one half.
+        I rated it 4/5. → I rated it four out of five.
+        It has 100s of uses and 1,000s of fans. → It has hundreds of uses and thousands of fans.
+        I said no. 5 people chose No. 2. → I said no. five people chose number two.
         I told Henry I was late for Part C, so give IV fluids. → I told Henry I was late for Part C, so give IV fluids.
     """),
 )

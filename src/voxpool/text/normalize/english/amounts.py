@@ -83,12 +83,15 @@ def _say_money(amount: str, scale: str, currency: Name, *, with_unit: bool) -> s
 
 
 _is_score = Cue(
-    before=r"\b(?:scor|rat|grad|mark)\w*(?: \w+){0,3}:? |\b(?:got|gets?|gave it|give it) (?:an? )?",
+    before=r"\b(?:(?:scor|rat|grad)(?:e[ds]?|ings?)|mark(?:s|ed)?)(?: \w+){0,3}:? "
+    r"|\b(?:got|gets?|gave it|give it) (?:an? )?",
     after=r" (?:stars|points|marks|correct|on the (?:test|exam|quiz))\b",
 )
 _is_place = Cue(before=r"\b(?:page|step|part|slide|question|round|lap|episode|day|attempt|epoch|item) ")
 _is_day = Cue(before=r"\b(?:on|due|until|since|dated?|expires|exp\.?|(?:mon|tues|wednes|thurs|fri|satur|sun)day)[:,]? ")
-_leads_to_whole = Cue(after=r" of\b")
+_leads_to_whole = Cue(
+    after=r"[ -](?:off?|price|full|inch(?:es)?|(?:cup|(?:tea|table)spoon|pound|ounce|mile|hour)s?|tb?sp|lbs?|oz)\b"
+)
 _rules.constant(r"/(?<=(?<![0-9./])[0-9]\.[0-9]/)(?=(?:5|10)(?![0-9]|[./][0-9]))", "out of")
 _VULGAR = r"[¼-¾⅐-⅞]"
 
@@ -98,7 +101,7 @@ _VULGAR = r"[¼-¾⅐-⅞]"
     rf"(?P<part>[0-9]{{1,6}}(?:/| / |⁄)[0-9]{{1,6}}+(?i:th|rd)?|{_VULGAR})(?![0-9]|[.,:/][0-9])"
 )
 def _fraction(found: Match) -> Reading:
-    """Say two numbers with a slash as a fraction, a score, a page or a season, by the words around them."""
+    """Say two numbers with a slash as a fraction, a score, a page, a season or a blood pressure. A date stays."""
     above, below = regex.findall("[0-9]+", unicodedata.normalize("NFKC", found["part"]))
     top = int(above)
     bottom = int(below)
@@ -107,7 +110,8 @@ def _fraction(found: Match) -> Reading:
         mixed = read(f"{found['whole']} {top}/{bottom}")
         if bottom < 10 or (top < bottom and bottom in (10, 16, 32, 64, 100)):
             return mixed and mixed.replace("and one quarter", "and a quarter")
-    if _is_score(found) and top <= bottom and not _leads_to_whole(found):
+    is_surely_fraction = "/" not in found["part"] or _leads_to_whole(found)  # "½" can be nothing else.
+    if _is_score(found) and top <= bottom and not is_surely_fraction:
         return {"part": pair.format("out of")}
     if _is_place(found):
         return {"part": pair.format("of")}
@@ -117,7 +121,7 @@ def _fraction(found: Match) -> Reading:
         return {"part": f"{quantity(above)} {quantity(below)}"}
     if 80 <= top < 300 and 40 <= bottom < top:  # It is a blood pressure.
         return {"part": pair.format("over")}
-    if above.startswith("0") or below.startswith("0") or (_is_day(found) and not _leads_to_whole(found)):
+    if above.startswith("0") or below.startswith("0") or (_is_day(found) and not is_surely_fraction):
         return {"part": found["part"]}  # It is a date, and nothing says which number is the month.
     return {"part": read(f"{top}/{bottom}") or found["part"]}
 

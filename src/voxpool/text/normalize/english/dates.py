@@ -122,6 +122,12 @@ _is_duration = Cue(
 )
 
 
+@_rules.rule(r"1(?<![\w.,]1)(?P<zeros>00|,?000)'?s(?= of\b)")
+def _rough_count(found: Match) -> Reading:
+    """Say "100s of" as "hundreds of", and "1000s of" as "thousands of"."""
+    return "hundreds" if found["zeros"] == "00" else "thousands"
+
+
 @_rules.rule(r"(?:'(?<!\w'))?(?<![0-9.,])(?P<years>(?:[12][0-9])?[0-9]0)'?s\b")
 def _decade(found: Match) -> Reading:
     """Say a decade such as "1990s", unless it is a number of seconds."""

@@ -28,6 +28,7 @@ _rules.constant(
 _rules.constant(r"[-−–](?<=(?:^|[\s(\[=:,;~/<>≤≥×*\"“?]).)(?<![0-9%][ :]?.)(?=\p{Sc}?\.?[0-9])", "minus")
 _rules.constant(r"\+(?<=[0-9%]\+)", "plus")
 _rules.constant(r"\^(?<=[\w)]\^)(?=-?[0-9])", "to the power of")
+_rules.keep(r"no\.(?<=\b(?:sa(?:ys?|id|ying)|answer(?:ed| is| was)|voted?|[Yy]es or) no\.)")  # "I said no. 5 did too."
 _rules.constant(r"(?:\b[Nn]o\.|№)(?= ?[0-9])|#(?<!\w#)(?=[0-9]+\b)", "number")
 _rules.constant(r"§(?= ?[0-9])", "section")
 _rules.constant(r"x(?<=\b(?!0x)[0-9.]{1,12} ?x)(?= ?[0-9](?![^=.,]{0,20}=))", "by")

@@ -35,12 +35,13 @@ _TITLES = dict(
     for pair in """Dr:Doctor Mr:Mister Mrs:Missus Prof:Professor Hon:Honorable Rev:Reverend Mt:Mount Maj:Major
     Capt:Captain Lt:Lieutenant Sgt:Sergeant Col:Colonel Gen:General Gov:Governor Sen:Senator""".split()
 )
+_SENTENCE_OPENERS = "(?:The|This|That|There|Then|It|We|They|And|But)"  # These are no names, as in "on Elm Dr. The".
 _in_street_address = Cue(before=r"[0-9] (?-i:(?:\p{Lu}\w+ ){1,2})")  # As in "12 Elm Dr. Today".
 
 
-@_rules.rule(rf"\b(?P<title>{any_of(_TITLES)})(?:\.|(?<=Mrs?|Dr))(?= \p{{Lu}})")
+@_rules.rule(rf"\b(?P<title>{any_of(_TITLES)})(?:\.|(?<=Mrs?|Dr))(?= (?!{_SENTENCE_OPENERS}\b)\p{{Lu}})")
 def _title(found: Match) -> Reading:
-    """Say an abbreviated title before a name."""
+    """Say an abbreviated title before a name, unless "Dr." ends a street's address."""
     return None if found["title"] == "Dr" and _in_street_address(found) else _TITLES[found["title"]]
 
 
@@ -66,15 +67,19 @@ _RULERS = """Albert Alexander Alfonso Amenhotep Benedict Boniface Carlos Catheri
     Constantine Cleopatra Darius Edward Elizabeth Felipe Ferdinand Francis Frederick George Gregory Gustav Harald
     Henry Innocent Ivan James John Leo Leopold Louis Ludwig Mary Mehmed Napoleon Nicholas Otto Paul Peter
     Philip Pius Ptolemy Ramesses Ramses Richard Thutmose Urban Victor Wilhelm William""".split()
-_is_ruler = Cue(before=r"\b(?:King|Queen|Pope|Emperor|Empress|Tsar|Czar|Kaiser|Sultan|Pharaoh|Prince|Duke) (?:\w+ )?")
+_RANK = "(?:King|Queen|Pope|Emperor|Empress|Tsar|Czar|Kaiser|Sultan|Pharaoh|Prince|Duke)"
+_is_ruler = Cue(before=rf"\b{_RANK} (?:\w+ )?")
+_is_ruler_opening_clause = Cue(before=rf"(?:[\n.,;:!?\"(] ?|\b(?:when|while|but|because|although|if) ){_RANK} ")
 _is_named_heir = Cue(before=rf"\b(?-i:{any_of(_RULERS)}) (?:\p{{Lu}}\. )?")
 _leads_to_verb = Cue(after=r"(?:'[mdlv]| (?!(?:of|and|is|in|to|has|was the)\b)(?-i:\p{Ll}))")  # "The Part I like."
-_ends_phrase = Cue(after=r"(?:[,;:)]|\.?$|'s\b| of\b)")
+_ends_phrase = Cue(after=r"(?:[,;:)](?! (?:too|also|myself|for one),)|\.?$|'s\b| of\b)")
+_follows_determiner = Cue(before=r"\b(?:the|this|that|each|every|first|next|last|previous|following|great) ")
+_follows_world = Cue(before=r"\bWorld ")
 
 
-@_rules.rule(rf"\b(?P<word>\p{{Lu}}\p{{L}}++\.?|chapter|part|volume|phase|stage|type) (?P<numeral>{_NUMERAL})")
+@_rules.rule(rf"\b(?P<word>(?i:vol\.)|\p{{Lu}}\p{{L}}++|chapter|part|volume|phase|stage|type) (?P<numeral>{_NUMERAL})")
 def _roman_after_word(found: Match) -> Reading:
-    """Say a Roman numeral after a word such as "Chapter", or after a ruler's name."""
+    """Say a Roman numeral after a word such as "Chapter", or after a ruler's name. An "I" in doubt is the pronoun."""
     word = found["word"].capitalize()
     numeral = found["numeral"]
     value = roman_value(numeral)
@@ -82,12 +87,26 @@ def _roman_after_word(found: Match) -> Reading:
     if is_one_letter and value > 10:  # "Part C" is not the hundredth.
         return None
     if word in _DIVISIONS or (word in _KINDS and (not is_one_letter or value == 1)):
-        may_be_pronoun = found["word"].islower() or (word not in ("War", "Chapter") and _leads_to_verb(found))
-        return None if numeral == "I" and may_be_pronoun else {"numeral": quantity(str(value))}
-    has_ruler_s_name = word in _RULERS and (numeral != "I" or _ends_phrase(found))
-    if value < 24 and (has_ruler_s_name or _is_ruler(found) or (value in (2, 3, 4) and _is_named_heir(found))):
+        return None if numeral == "I" and not _is_first_division(found) else {"numeral": quantity(str(value))}
+    if numeral == "I":
+        return {"numeral": "the first"} if _is_first_ruler(found) else None
+    if value < 24 and (word in _RULERS or _is_ruler(found) or (value in (2, 3, 4) and _is_named_heir(found))):
         return {"numeral": f"the {ordinal(value)}"}
     return None
+
+
+def _is_first_division(found: Match) -> bool:
+    """Tell whether "I" numbers the word before it, as in "Chapter I covers" and not in "In this Chapter I cover"."""
+    if found["word"].islower() or (_follows_determiner(found) and not _ends_phrase(found)):
+        return False
+    return found["word"].capitalize() == "Chapter" or _follows_world(found) or not _leads_to_verb(found)
+
+
+def _is_first_ruler(found: Match) -> bool:
+    """Tell whether "I" numbers a ruler, as in "King Charles I died" and not in "To King Charles I gave it"."""
+    if found["word"].capitalize() in _RULERS and (_ends_phrase(found) or _is_ruler_opening_clause(found)):
+        return True
+    return _is_ruler(found) and not _leads_to_verb(found)
 
 
 @_rules.rule(rf"(?m)^(?=[IVX][IVXL]|[IVX]\.?$){_NUMERAL}(?=\.?$|[.:] \p{{Lu}})")
