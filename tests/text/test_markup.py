@@ -45,6 +45,7 @@ IMAGE = "data:image/png;base64," + "QUJD" * 2000
         ("10<sup>2</sup> of H<sub>2</sub>O", "ten squared of H two O"),
         ("<table><tr><th>tea</th><td>3</td></tr></table>", "tea, three"),
         ("<ruby>漢<rp>(</rp><rt>かん</rt><rp>)</rp>字<rt>じ</rt></ruby>と<ruby>中<rt>zhōng</rt></ruby>", "かんじと中"),
+        ("<ruby><rb>東<rb>京<rt>とう<rt>きょう</ruby>と<ruby>京<rt>きょう<rb>都<rt>と</ruby>", "とうきょうときょうと"),
         ("<sub alias='World Health Organization'>W. H. O!</sub> says so", "World Health Organization says so"),
         ('<say-as interpret-as="characters">ab1</say-as>', "A B one"),
         ('<say-as interpret-as="telephone">555-12</say-as>', "five five five, one two"),

@@ -95,7 +95,9 @@ class Elements:
         self.add(Span(written, alias=pronunciation_hint(ipa, "ipa") or written))
 
     def start(self, name: str, attributes: Mapping[str, str]) -> None:
-        """Take an opening tag."""
+        """Take an opening tag. A table's cell gets a comma before it, unless it opens a row or follows punctuation."""
+        if name in ("rb", "rt") and self._gathering and self._gathering.reading is not None:
+            self.end("rt")  # HTML lets this closing tag be left out.
         if name in ("td", "th") and self._last_character and not _PUNCTUATION.match(self._last_character):
             self.text(",")
         self._separate(name)
@@ -149,7 +151,8 @@ class Elements:
         if element.name == "sup" and _EXPONENT.fullmatch(text):  # As plain digits, 10² would become 102.
             return text.translate(_SUPERSCRIPTS)
         if element.reading and _KANA.search(element.reading):  # A reading in pinyin is no better than the characters.
-            return Span(text, alias="".join(element.reading.split()))
+            reading = "".join(element.reading.split())
+            return Span(text or reading, alias=reading)  # It has no text if all the words came before all the readings.
         return text
 
     def _separate(self, name: str) -> None:

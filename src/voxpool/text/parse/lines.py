@@ -5,7 +5,7 @@ from typing import Literal
 
 import regex
 
-from voxpool.text.blocks import LINE, PARAGRAPH, Block, Language, Span, Wrap
+from voxpool.text.blocks import LINE, PARAGRAPH, Block, Language, Span, Speaker, Wrap
 from voxpool.text.characters import UNSPACED, count_columns, is_speakable, may_end_here
 
 _Kind = Literal["blank", "heading", "item", "prose", "footnote"]
@@ -61,6 +61,9 @@ class Lines:
                 # A change of language must not part a line's marker from the words that decide the line's kind.
                 if not isinstance(block, Language) or is_speakable(self._unread):
                     self._read(final=True)
+                if self._in_footnote and (block == PARAGRAPH or isinstance(block, Speaker)):  # A tag ends it.
+                    self._in_footnote = False
+                    self._kind = "blank"
                 self._blocks.append(block)
         return self._drain()
 
@@ -138,7 +141,7 @@ class Lines:
             is_paragraph = opens_paragraph or stands_apart or self._columns > _WIDEST_WRAP_COLUMNS
             self._blocks.append(PARAGRAPH if is_paragraph else LINE)
 
-        if kind != "blank":
+        if kind != "blank" or (marker["fence"] and indent < 4):
             self._in_footnote = kind == "footnote"
         self.dropped_footnotes |= self._in_footnote
         self._kind = kind
@@ -156,14 +159,13 @@ class Lines:
         if (self._drop_footnotes and _FOOTNOTE.match(start)) or (self._in_footnote and indent >= 4):
             return "footnote"
         if marker["fence"]:
-            self._in_footnote = False
             return "blank"
         if marker["heading"]:
             return "heading"
         if marker["bullet"] or marker["row"] or (marker["numbered"] and not self._number_ends_sentence(word)):
             return "item"
-        # Markdown lets a footnote's paragraph go on without an indent.
-        return "footnote" if self._kind == "footnote" and ">" not in marker[0] else "prose"
+        # Markdown lets a footnote's paragraph go on without an indent, up to a quotation or a rule such as "---".
+        return "footnote" if self._kind == "footnote" and ">" not in marker[0] and is_speakable(word) else "prose"
 
     def _number_ends_sentence(self, word: str) -> bool:
         """Tell whether "12. Then" at a line's start ends a wrapped sentence, and is not a list's twelfth item."""
