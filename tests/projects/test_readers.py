@@ -255,6 +255,21 @@ def test_a_markdown_footnote_is_left_out_with_a_notice(read, heard):
     assert (heard(book), book.omissions) == ([("", "It was dear.|So was salt.")], ["footnotes"])
 
 
+def test_page_numbers_in_brackets_are_left_out_without_a_notice(read, heard):
+    book = read("Salt was[Pg 3] dear.")
+    assert (heard(book), book.omissions) == ([("", "Salt was dear.")], [])
+
+
+def test_a_language_that_spans_a_heading_does_not_reach_the_chapters_after_it(read, heard):
+    book = read('# A\n\n<div lang="de">\n\nJa.\n\n# B\n\nNein.\n\n</div>\n\n# End\n\nI have 3 cats.', "a.md")
+    assert heard(book, normalize=True)[-1] == ("End", "End|I have three cats.")
+
+
+def test_a_chapter_called_notes_that_opens_with_a_subheading_keeps_its_title(read, heard):
+    book = read("<h1>Dawn</h1><p>We left.</p><h1>Notes</h1><h2>Monday</h2><p>We came.</p>", "a.html")
+    assert (heard(book), book.omissions) == ([("Dawn", "Dawn|We left."), ("Notes", "Notes|Monday|We came.")], [])
+
+
 def test_in_plain_text_too_a_sentence_runs_across_lines_of_verse_and_raised_marks_are_silent(read, heard):
     book = read("The carter rose and took\nThe long white road,²\nAnd sang.\n\nMilk\nEggs")
     assert heard(book) == [("", "The carter rose and took The long white road, And sang.|Milk|Eggs")]

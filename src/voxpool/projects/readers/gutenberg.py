@@ -19,7 +19,12 @@ _ILLUSTRATION = regex.compile(r"\[Illustration(?:[:.](?:[^\[\]]{1,2000}+|\[[^\[\
 _NOTE = regex.compile(r"\[(?:Footnote|Sidenote)\b(?:[^\[\]]{1,8000}+|\[[^\[\]]{0,200}\]){0,19}+\]")
 _PAGE = regex.compile(r"\[Pg\.? ?\w{1,6}\]")
 _NOTE_MARK = regex.compile(r"(?<=\S ?)〔\s?\d{1,3}\s?〕")
-_INSERTS = {_ILLUSTRATION: "illustrations", _NOTE: "footnotes", _NOTE_MARK: "note marks", _PAGE: "page numbers"}
+_INSERTS = {
+    _ILLUSTRATION: "illustrations",
+    _NOTE: "footnotes",
+    _NOTE_MARK: "",
+    _PAGE: "",
+}  # The values are for a notice.
 _HEADER_LENGTH = 20_000
 _HEADER_PARAGRAPHS = 100
 
@@ -75,10 +80,10 @@ def drop_licence_paragraphs(document: Document) -> None:
 
 
 def drop_inserts(text: str, dropped: list[str]) -> str:
-    """Return a text without the illustrations, notes and page numbers in brackets, and add their names to `dropped`."""
+    """Return a text without illustrations, notes, their marks and page numbers. Name the first two in `dropped`."""
     if "[" in text or "〔" in text:
         for pattern, name in _INSERTS.items():
             text, count = pattern.subn("", text)
-            if count:
+            if count and name:
                 dropped.append(name)
     return text

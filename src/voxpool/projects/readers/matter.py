@@ -89,13 +89,19 @@ def mark_matter(paragraphs: list[Paragraph]) -> None:
             continue
         kind = _kind_by_title(text) or _kind_by_title(title)
         if kind and (paragraph.level or paragraph.chapter_title or kind == CONTENTS or text.isupper()):
-            _mark(_confirmed_part(kind, _section(paragraphs, index, kind)), kind)
+            if kind in (CONTENTS, _ILLUSTRATIONS, _INDEX) or not _is_followed_by_subheading(paragraphs, index):
+                _mark(_confirmed_part(kind, _section(paragraphs, index, kind)), kind)
         elif _TRANSCRIBER_S_NOTE.match(text):
             _mark(_transcriber_s_note(paragraphs, index), _TRANSCRIBER)
         elif paragraph.starts_file and _is_copyright_page(_file(paragraphs, index), paragraphs):
             _mark(_file(paragraphs, index), _COPYRIGHT)
     for entries in find_linked_contents(paragraphs):
         _mark(entries, CONTENTS)
+
+
+def _is_followed_by_subheading(paragraphs: list[Paragraph], index: int) -> bool:
+    """Tell whether the paragraph at an index is a heading with a lesser heading straight below it."""
+    return index + 1 < len(paragraphs) and 0 < paragraphs[index].level < paragraphs[index + 1].level
 
 
 def _mark(paragraphs: list[Paragraph], kind: str) -> None:

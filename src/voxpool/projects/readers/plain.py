@@ -10,7 +10,7 @@ from voxpool.projects.readers import gutenberg
 from voxpool.projects.readers.contents import CONTENTS, CONTENTS_TITLE
 from voxpool.projects.readers.document import Document, Paragraph
 from voxpool.projects.readers.headings import BARE_NUMBER, LONGEST_HEADING, NUMBERED, UNNUMBERED, chapter_level
-from voxpool.text.blocks import LINE, PARAGRAPH, Pause, plain_text
+from voxpool.text.blocks import LINE, PARAGRAPH, Language, Pause, plain_text
 from voxpool.text.characters import compose, is_finished, is_speakable
 from voxpool.text.parse.parser import FRONT_MATTER, SAMPLE_LENGTH, TextParser, parse_text
 
@@ -86,6 +86,8 @@ def _read_part(text: str, document: Document) -> list[Paragraph]:
     """Append a chapter's text to the document, and return its paragraphs."""
     parser = TextParser(sample=text[:SAMPLE_LENGTH])
     blocks = parser.feed(text) + parser.close()
+    if any(isinstance(block, Language) for block in blocks):
+        blocks.append(Language(None))  # Or else a tag that closes in a later chapter would hold to the book's end.
     if parser.dropped_footnotes:
         document.dropped.append("footnotes")
     paragraphs = document.add([PARAGRAPH, *blocks])
