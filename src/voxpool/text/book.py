@@ -79,5 +79,5 @@ class Book:
         return replace(self, chapters=tuple(contents[number - 1] for number in sorted(chosen)))
 
     def chapter_title(self, index: int) -> str:
-        """Return the title of one of `chapters`. What comes before the first heading takes the book's title."""
+        """Return the title of one of `chapters`. One that has none takes the book's title, or else "Opening"."""
         return self.chapters[index].title or self.title or "Opening"

@@ -55,7 +55,10 @@ class _Layout(NamedTuple):
 
 
 def captions(segments: Sequence[Segment], words: Sequence[Word]) -> list[Segment]:
-    """Return cues of at most two lines. Without `words`, a segment's time is shared among its letters."""
+    """Return cues of at most two lines. Without `words`, a segment's time is shared among its letters.
+
+    With `words`, the cues show those alone, so a segment that has none gets no cue.
+    """
     cues: list[Segment] = []
     starts = [word.start for word in words]
     first_word = 0
@@ -68,7 +71,7 @@ def captions(segments: Sequence[Segment], words: Sequence[Word]) -> list[Segment
 
 
 def _caption_segment(segment: Segment, words: Iterable[Word]) -> list[Caption]:
-    """Return the cues of one segment, each of which lingers into the pause after it."""
+    """Return the cues of one segment. Each lingers into the pause after it, but lasts under 7 s."""
     word_starts = _find_word_starts(segment.text)
     pieces = list(_find_pieces(segment.text, words, word_starts))
     ends = sentence_ends(segment.text)

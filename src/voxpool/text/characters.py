@@ -50,15 +50,15 @@ def require_unicode(text: str, what: str = "text") -> None:
 
 
 def drop_invisible(text: str) -> str:
-    """Remove control characters, soft hyphens, byte order marks and the like. White space stays."""
+    """Remove control characters, soft hyphens, byte order marks, U+FFFD and the like. White space and joiners stay."""
     return text if text.isprintable() and text.isascii() else str(_INVISIBLE.sub("", text))
 
 
 def compose(text: str) -> str:
-    """Bring a text into Unicode's composed form, NFC."""
+    """Bring a text into Unicode's composed form, NFC. Of a run of accents, only the first 30 are kept."""
     if text.isascii():
         return text
-    # The time for that grows with the square of a run of accents, so a run is first cut to the 30 that Unicode allows.
+    # The time for that grows with the square of a run of accents, and Unicode allows a limit of 30.
     return unicodedata.normalize("NFC", _TOO_MANY_MARKS.sub(r"\1", text))
 
 

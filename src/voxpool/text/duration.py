@@ -74,7 +74,7 @@ def characters_within(text: str, seconds: float) -> int:
 
 
 def speaking_time(text: str) -> SpeakingTime:
-    """Return how long `text` takes at a usual pace, in any writing system."""
+    """Return the least and the most time that `text` takes at a usual pace, in any writing system."""
     unbracketed, num_bracketed = _BRACKETED.subn(" ", text)
     least = _seconds_of_words(unbracketed)
     most = least

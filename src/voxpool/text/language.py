@@ -32,7 +32,7 @@ _CODE = regex.compile(r"[a-z]{2,3}(?:-[a-z0-9]{1,8}){0,6}")
 
 
 def language_code(name: str) -> str | None:
-    """Return the BCP 47 code, in small letters, for a code or an English name. Return None if it is neither."""
+    """Return the BCP 47 code, in small letters, for an English name or for what has a code's form. Else None."""
     name = name[:80].strip().lower().replace("_", "-")
     language, dash, variant = name.partition("-")
     code = _CODES.get(language, language) + dash + variant
@@ -40,7 +40,7 @@ def language_code(name: str) -> str | None:
 
 
 def checked_language(language: object) -> str | None:
-    """Return a caller's language as a code or as `AUTO`, and refuse one that names no language."""
+    """Return a caller's language as a code or as `AUTO`, or None if it is empty. Refuse what is no language."""
     if language is None or language == "":
         return None
     if isinstance(language, str) and language.lower() == AUTO:

@@ -48,7 +48,10 @@ class Script:
         self._pieces = pieces
 
     def segments(self, max_seconds: float, normalizer: Normalizer) -> Segments:
-        """Give segments of at most `max_seconds`, made as they are asked for. A bare `Pause` comes only last."""
+        """Give segments of at most `max_seconds`, made as they are asked for. A bare `Pause` comes only last.
+
+        Without `split`, all is one segment of any length. If no words come, it raises `NothingToSpeakError`.
+        """
         if not self._options.split:
             return self._one_segment(normalizer)
         if self._pieces:
@@ -56,7 +59,10 @@ class Script:
         return self._whole_segments(max_seconds, normalizer)
 
     async def read_whole(self, text: str | Book) -> None:
-        """Take a whole text, and refuse now what would otherwise fail when the speech got there."""
+        """Parse a whole text, and fill in `speakers`, `pause_seconds` and `num_characters`.
+
+        It refuses a text with nothing to speak, a bad <break>, and any <break> if `split` is off.
+        """
         if isinstance(text, Book):
             self._chapters = [chapter.blocks for chapter in text.chapters]
         elif self._options.split or self._options.normalize:
@@ -85,7 +91,7 @@ class Script:
             raise NothingToSpeakError(_NOTHING_TO_SPEAK)
 
     async def _whole_segments(self, max_seconds: float, normalizer: Normalizer) -> Segments:
-        """Give the segments of each chapter. No chapter's cuts or words depend on another chapter."""
+        """Give each chapter's segments, and last a closing <break>. No chapter's cuts or words depend on another."""
         pause = NO_PAUSE  # What is left over from the chapter before.
         closing_pause = None
         has_spoken = False
@@ -113,7 +119,7 @@ class Script:
             yield closing_pause
 
     async def _live_segments(self, pieces: AsyncIterator[str], max_seconds: float, normalizer: Normalizer) -> Segments:
-        """Give the segments of a text that is still arriving."""
+        """Give the segments of a text that is still arriving, and last the pause of a closing <break>."""
         segment_normalizer = SegmentNormalizer(self._options, normalizer)
         has_spoken = False
         async with contextlib.aclosing(LiveText(pieces, self._options, max_seconds).segments()) as items:
@@ -124,7 +130,7 @@ class Script:
             raise NothingToSpeakError(_NOTHING_TO_SPEAK)
 
     async def _one_segment(self, normalizer: Normalizer) -> Segments:
-        """Give the whole text as one segment."""
+        """Give the whole text as one segment, after waiting for all its pieces. A book needs `split`."""
         if self._pieces:
             await self.read_whole("".join([piece async for piece in self._pieces]))
         if self._options.normalize:
@@ -136,7 +142,7 @@ class Script:
 
 
 async def read_script(text: Text | Book, options: TextOptions) -> Script:
-    """Parse a whole text, or begin to read one that arrives in pieces."""
+    """Parse and check a whole text. Of one in pieces, wait only for as many as `bracket_style` needs."""
     instructions = None
     if isinstance(text, str):
         require_unicode(text)
@@ -156,7 +162,7 @@ async def read_script(text: Text | Book, options: TextOptions) -> Script:
 
 
 async def unused_labels(texts: Iterable[str | Book], labels: Collection[str]) -> list[str]:
-    """Return the labels that open no line of the texts, and that no <voice> tag names."""
+    """Return the labels that open no line of the texts, and that no <voice> tag names. A bad text uses none."""
     unused = {speaker_key(label): label for label in labels}
     for text in texts:
         if not unused:
@@ -224,7 +230,7 @@ def _sliced(blocks: Iterable[Block]) -> Iterator[Block]:
 
 
 def _sample(blocks: Sequence[Block]) -> str:
-    """Return the start of the written text."""
+    """Return the start of the written text, with a line break for each block that is no string or span."""
     sample = ""
     for block in blocks[:SAMPLE_LENGTH]:
         if isinstance(block, str):
@@ -242,7 +248,10 @@ def _is_break(block: Block) -> bool:
 
 
 def _take_bracket_style(text: str, *, is_whole: bool) -> tuple[str | None, str]:
-    """Return the instructions in the brackets that open a text, if there are any, and the text without them."""
+    """Return the instructions in the brackets that open a text, if there are any, and the text without them.
+
+    Brackets without a letter hold no instructions. Nor do those of a whole text that has no other words.
+    """
     found = _BRACKET_STYLE.match(text)
     if not found or not any(character.isalpha() for character in found[1]):
         return None, text

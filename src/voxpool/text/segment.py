@@ -96,7 +96,7 @@ def apply_edits(written: str, edits: Iterable[Edit]) -> str:
 
 
 def join_segments(segments: Sequence[TextSegment]) -> TextSegment:
-    """Make one segment of several, with spaces between them."""
+    """Make one segment of several, with spaces between them. Their pauses, speakers and chapters are dropped."""
     edits = []
     offset = 0
     for segment in segments:

@@ -30,7 +30,7 @@ _END = object()
 
 
 async def checked_pieces(text: Iterable[str] | AsyncIterable[str]) -> AsyncIterator[str]:
-    """Give the pieces of a text without ever blocking the event loop, and refuse one that is not a valid string."""
+    """Give a text's pieces without blocking the event loop. Skip None, and refuse any other but a valid string."""
     pieces = text if isinstance(text, AsyncIterable) else _iterate_in_thread(iter(text))
     async for piece in pieces:
         if piece is None:  # OpenAI's client gives this for a chunk without text.
@@ -84,7 +84,10 @@ class LiveText:
         self._timer: asyncio.TimerHandle | None = None
 
     async def segments(self) -> AsyncGenerator[WrittenSegment | Pause, None]:
-        """Give each segment once it is complete, and last the pause of a closing <break>."""
+        """Give each segment once it is complete, and last the pause of a closing <break>.
+
+        An error of the pieces' source is raised after the segments before it. An unfinished sentence is then dropped.
+        """
         reader = asyncio.create_task(self._read())
         try:
             while True:
@@ -101,7 +104,7 @@ class LiveText:
             yield self._splitter.closing_pause
 
     async def _read(self) -> None:
-        """Read the text to its end, and then put None after its segments."""
+        """Read the text to its end, and queue its segments. Queue None last, even after an error."""
         try:
             async for piece in self._pieces:
                 if piece is FLUSH:
@@ -132,7 +135,7 @@ class LiveText:
         self._timer = asyncio.get_running_loop().call_later(delay, self._on_long_pause)
 
     def _on_long_pause(self) -> None:
-        """Offer all that ends in punctuation of any kind."""
+        """Offer the unfinished sentence too, if it ends as a sentence or a clause does."""
         self._offer(self._splitter.rest(long=True))
 
     def _cancel_timer(self) -> None:

@@ -52,7 +52,7 @@ def read_book(
 
 
 def read_all(file: IO[bytes], name: str) -> bytes:
-    """Return a file's bytes, or refuse it if it is larger than any text can be."""
+    """Return the rest of a file's bytes, or refuse it if it is larger than any text can be."""
     data = file.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
         raise InvalidRequestError(f"{name} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB.")
@@ -78,7 +78,7 @@ def _read_path(path: Path, encoding: str | None) -> Book:
 
 
 def _read_file(file: IO[bytes], name: str, encoding: str | None) -> Document:
-    """Give a file to the reader of its format, which is told by its content, or else by the extension of `name`."""
+    """Read a file in the format that its content shows, or else the extension of `name`. Refuse subtitles."""
     suffix = PurePath(name).suffix.lower()
     if not file.seekable():
         file = io.BytesIO(read_all(file, name))
@@ -94,7 +94,10 @@ def _read_file(file: IO[bytes], name: str, encoding: str | None) -> Document:
 
 
 def _join_books(books: list[tuple[str, Book]]) -> Book:
-    """Make one book of several, each given with its file's name. That name titles a chapter that has no title."""
+    """Make one book of several, each given with its file's name. It has the first one's title, author and cover.
+
+    A chapter without a title takes its own book's, or else the file's name.
+    """
     contents = [
         replace(chapter, title=chapter.title or book.title or PurePath(name).stem)
         for name, book in books

@@ -21,7 +21,7 @@ _AMPERSAND = regex.compile(r"&(?!(?:amp|lt|gt|quot|apos|#\d+|#x[\da-fA-F]+);)(?:
 
 
 def member_names(file: IO[bytes]) -> list[str]:
-    """Return the names in a ZIP file, or none if it is not one. The file's position stays."""
+    """Return the names in a ZIP file, or none if it is damaged or no ZIP file. The file's position stays."""
     position = file.tell()
     try:
         return zipfile.ZipFile(file).namelist() if file.read(2) == b"PK" else []
@@ -64,7 +64,7 @@ class Archive:
         return self._members.get(path) or self._loosely.get(loose_name(path))
 
     def check(self, paths: Iterable[str]) -> None:
-        """Refuse the file if these members are locked, or would unpack to more than is left of the limit."""
+        """Refuse the file if these members are locked, oddly compressed or over the limit. Missing ones pass."""
         members = list(filter(None, map(self.find, paths)))
         if self._num_unpacked + sum(member.file_size for member in members) > self._max_bytes:
             raise InvalidRequestError(f"{self.name} unpacks to more than the limit of {self._max_bytes >> 20} MiB.")
@@ -75,7 +75,7 @@ class Archive:
                 raise zipfile.BadZipFile(f"{member.filename!r} is compressed in a way that its format does not allow")
 
     def read(self, path: str) -> bytes:
-        """Unpack a member."""
+        """Unpack a member, and count it against the limit. Refuse the file if it is missing or fails `check`."""
         member = self.find(path)
         if member is None:
             raise zipfile.BadZipFile(f"it lacks {path!r}")
@@ -89,7 +89,7 @@ class Archive:
         return decode_text(self.read(path), f"{path!r} in {self.name}", encoding)
 
     def xml(self, path: str) -> Any:
-        """Return the root element of an XML member, recovering from its faults as e-readers do."""
+        """Return an XML member's root, with no namespaces in its tags. It recovers from faults as e-readers do."""
         # lxml would recover from a bare "&", or from an entity of HTML, by dropping it.
         text = _AMPERSAND.sub(lambda found: html.escape(html.unescape(found[0])), self.text(path).lstrip())
         parser = etree.XMLParser(recover=True, encoding="utf-8", resolve_entities=False, no_network=True)

@@ -34,7 +34,7 @@ class _Draft:
 
 
 def make_book(document: Document) -> Book:
-    """Prepare a document's paragraphs for reading aloud, and cut them into chapters."""
+    """Prepare a document's paragraphs for reading aloud, in place, and cut them into chapters that have words."""
     paragraphs = document.paragraphs
     for paragraph in paragraphs:
         paragraph.blocks = join_strings(paragraph.blocks)
@@ -86,7 +86,10 @@ def _cut(paragraphs: list[Paragraph]) -> list[_Draft]:
 
 
 def _join_bare_headings(drafts: list[_Draft], book_title: str) -> list[_Draft]:
-    """Join each chapter that is only a heading to the next one that is spoken, or else to the one before."""
+    """Join each chapter that is only a heading to the next one that is spoken, or else to the one before.
+
+    The drafts that take them are changed in place, titles too. Return the drafts that remain.
+    """
     joined = set()
     headings: list[_Draft] = []
     previous = None

@@ -48,7 +48,7 @@ class Document:
     is_open: bool = False  # No pause has come since the last paragraph's words.
 
     def add(self, blocks: Iterable[Block]) -> list[Paragraph]:
-        """Append blocks, and return the paragraphs that they begin."""
+        """Append blocks, and return the paragraphs that they begin. White space before a paragraph is dropped."""
         begun = []
         for block in blocks:
             if isinstance(block, Pause):

@@ -52,7 +52,10 @@ class _Package:
         self._items = {item.get("id"): item for item in self.root.iterfind(".//manifest/item")}
 
     def spine(self) -> Iterator[tuple[str, bool]]:
-        """Give the path of each page in reading order, and whether it belongs to the main text."""
+        """Give the path of each page in reading order, and whether it belongs to the main text.
+
+        A page that is only a picture is skipped. For one that the manifest lacks, its id stands in for the path.
+        """
         for entry in self.root.iterfind(".//spine/itemref"):
             key = entry.get("idref", "")
             item = self._items.get(key)
@@ -97,7 +100,7 @@ class _Package:
         return [words_of(creator) for creator in list(filter(is_author, creators)) or creators]
 
     def cover(self) -> bytes:
-        """Return the cover's picture, or no bytes if the book has none."""
+        """Return the cover's picture, or no bytes if the book has none of at most 16 MiB in a usual format."""
         for path in self._cover_candidates():
             member = self._archive.find(path)
             if member and path.lower().endswith(_PICTURES) and member.file_size <= _MAX_COVER_BYTES:
@@ -130,7 +133,7 @@ class _Package:
 
 
 def _read_pages(archive: Archive, package: _Package, encoding: str | None) -> Pages:
-    """Read the pages that there are, and name those that are missing."""
+    """Read the pages, and name those that are missing in the document's `dropped`. Refuse a book with none."""
     spine = dict(package.spine())
     if not spine and package.root.find(".//spine/itemref") is not None:
         raise InvalidRequestError(f"{archive.name} has nothing to speak: all its pages are pictures.")
@@ -148,7 +151,7 @@ def _read_pages(archive: Archive, package: _Package, encoding: str | None) -> Pa
 
 
 def _mark_chapters(package: _Package, pages: Pages) -> None:
-    """Start chapters where a table of contents points, or at the headings if it points to fewer than two places."""
+    """Start chapters where a table of contents points, and at the headings too if it lists few of them."""
     starts: dict[Paragraph, str] = {}
     for entries in package.tables_of_contents():
         source_pages: dict[Paragraph, str] = {}

@@ -37,7 +37,7 @@ def header_field(text: str, name: str) -> str:
 
 
 def drop_licence(pieces: list[str]) -> list[str]:
-    """Return the pieces of a text, with all blanked that is outside the book, or outside each of several books."""
+    """Return a text's pieces, with all blanked that is outside its book or books, and the producers' credit too."""
     has_start = any(map(_START.search, pieces))
     is_inside = not has_start
     awaits_credit = False
@@ -63,7 +63,7 @@ def drop_licence(pieces: list[str]) -> list[str]:
 
 
 def drop_licence_paragraphs(document: Document) -> None:
-    """Remove the paragraphs that are outside the book or marked as the licence, but keep their title and author."""
+    """Remove the header and the licence, and note that in `dropped`. Set `title` and `author` from the header."""
     texts = [paragraph.text for paragraph in document.paragraphs]
     header = "\n".join(texts[:_HEADER_PARAGRAPHS])
     document.title = header_field(header, "Title")

@@ -40,7 +40,10 @@ _OTHER_LETTER = regex.compile(r"[ABE-HJK]\.?")
 
 
 def mark_chapters(paragraphs: list[Paragraph]) -> None:
-    """Let headings start chapters, and give each chapter its heading's words as a title."""
+    """Let the main and the numbered headings start chapters, each with its words as the title.
+
+    If there are fewer than two headings, lines such as "Chapter 3" are first made into headings.
+    """
     if sum(1 for paragraph in paragraphs if paragraph.level) < 2:
         _mark_typed_headings(paragraphs)
     headings = list(_headings(paragraphs))
@@ -61,7 +64,7 @@ def _mark_typed_headings(paragraphs: list[Paragraph]) -> None:
 
 
 def mark_unlisted_chapters(paragraphs: list[Paragraph]) -> None:
-    """Let numbered headings start chapters, if the table of contents lists few of them."""
+    """Let numbered headings start chapters, if there are more of them than the table of contents has started."""
     numbered = [
         paragraph
         for paragraph in paragraphs
@@ -79,7 +82,7 @@ def is_numbered_title(text: str) -> bool:
 
 
 def chapter_level(levels: list[int]) -> int:
-    """Return the level down to which headings start chapters: the highest that occurs twice."""
+    """Return the level down to which headings start chapters: the highest that occurs twice, or else the highest."""
     counts = Counter(levels)
     return min((level for level, count in counts.items() if count > 1), default=min(counts, default=0))
 
@@ -95,7 +98,7 @@ def document_title(paragraphs: list[Paragraph]) -> str:
 
 
 def mark_numerals(paragraphs: list[Paragraph]) -> None:
-    """Mark the Roman numerals that number headings as numbers. Outside a heading, "I" and "X" could be anything."""
+    """Have the Roman numeral that numbers a heading said as a number, and a "Chap." before it as "Chapter"."""
     headings = [paragraph for paragraph in paragraphs if paragraph.level and not paragraph.left_out]
     goes_by_letter = any(_OTHER_LETTER.fullmatch(paragraph.text) for paragraph in headings)  # As a dictionary does.
     for paragraph in headings:

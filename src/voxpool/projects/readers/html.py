@@ -22,9 +22,8 @@ from voxpool.text.parse.lines import Lines
 from voxpool.text.parse.vocabulary import DOCUMENT_TAGS, VOID, is_hidden
 
 _UNSHOWN = frozenset("annotation annotation-xml audio iframe noscript select title video".split())
-_MAX_SEARCH_DEPTH = (
-    40  # Deeper elements are not searched for marks and notes, which would cost the square of the depth.
-)
+# Deeper elements are not searched for marks and notes, which would cost the square of the depth.
+_MAX_SEARCH_DEPTH = 40
 _HEADING_LEVELS = {f"h{level}": level for level in range(1, 7)}
 _VERSE = regex.compile(r"(?:z3998:)?(?:poem|poetry|verse|song|hymn|stanza|lg|linegroup|lg-container)(?:[-_]?[a-z]|\d)?")
 _INITIAL_CLASS = regex.compile(r"drop-?cap|initial|lettrine")
@@ -57,7 +56,7 @@ def resolve_link(base: str, link: str) -> tuple[str, str]:
 
 
 def read_html(text: str) -> Document:
-    """Read a page whose headings start its chapters."""
+    """Read a page, with its title and author. Its headings start its chapters."""
     pages = Pages()
     page = parse_html(text)
     pages.add(page)
@@ -141,12 +140,12 @@ class Pages:
             paragraph.starts_file = True
 
     def find(self, page: str, anchor: str) -> Paragraph | None:
-        """Return the paragraph that an id on a page points to, or the page's first if it has no such id."""
+        """Return the paragraph that an id points to, or else the first from the page's start on, if there is one."""
         page = loose_name(page)
         return self._anchors.get((page, anchor)) or self._anchors.get((page, ""))
 
     def finish(self) -> Document:
-        """Return the document, without Project Gutenberg's additions and without the marks that plain text has too."""
+        """Resolve the links, drop Project Gutenberg's additions and marks such as "[1]", and return the document."""
         document = self.document
         for paragraph in document.paragraphs:
             paragraph.blocks = join_strings(paragraph.blocks)
@@ -163,12 +162,12 @@ class Pages:
         return document
 
     def _enter(self, node: LexborNode) -> bool:
-        """Open an element, unless it is not to be read. Return whether it was opened."""
+        """Open an element, or skip it with all its content but its ids. Return whether it was opened."""
         tag = (node.tag or "").rpartition(":")[2]
         attributes = _attributes(node)
         kinds = " ".join(attributes.get(name, "") for name in ("epub:type", "role", "class")).lower().split()
         outer = self._contexts[-1]
-        if self._skips(node, tag, attributes, kinds):
+        if self._try_to_skip(node, tag, attributes, kinds):
             for inner in node.traverse():
                 self._note_anchor(_attributes(inner))
             return False
@@ -204,8 +203,11 @@ class Pages:
         self._collect("" if name == "br" else name)
         self._contexts.pop()
 
-    def _skips(self, node: LexborNode, tag: str, attributes: Mapping[str, str], kinds: list[str]) -> bool:
-        """Tell whether an element is skipped with all its content. Of a drop capital, keep the letter."""
+    def _try_to_skip(self, node: LexborNode, tag: str, attributes: Mapping[str, str], kinds: list[str]) -> bool:
+        """Skip an element that is hidden, a mark, a note or a drop capital, and return whether it was one.
+
+        A note is named in the document's `dropped`, and a drop capital's letter is kept for the next text.
+        """
         if tag in _UNSHOWN or is_hidden(tag, attributes):
             return True
         if len(self._contexts) >= _MAX_SEARCH_DEPTH:
@@ -242,7 +244,7 @@ class Pages:
         self._give_text(text)
 
     def _give_text(self, text: str) -> None:
-        """Append text to the document."""
+        """Append text to the document, and note the ids and the link that belong to it."""
         self._elements.text(text)
         self._collect("")
         if text.strip() or self._last_text:
@@ -261,7 +263,10 @@ class Pages:
         link.is_in_cell = any(context.name == "td" for context in self._contexts[-3:])
 
     def _collect(self, tag: str) -> None:
-        """Move the blocks that are ready into the document, and describe the paragraphs that they begin."""
+        """Move the blocks that are ready into the document, and describe the paragraphs that they begin.
+
+        `tag` is the element whose start or end made the blocks, or "" if text did.
+        """
         blocks = self._elements.drain()
         if not blocks:
             return

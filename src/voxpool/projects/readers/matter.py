@@ -165,7 +165,7 @@ def _may_be_entry(paragraph: Paragraph, kind: str) -> bool:
 
 
 def _transcriber_s_note(paragraphs: list[Paragraph], start: int) -> list[Paragraph]:
-    """Return the note that opens with a paragraph. How far it reaches is known under a heading, or at the end."""
+    """Return the note that opens at `start`: its section if under a heading or last, else a paragraph or two."""
     section = _section(paragraphs, start, _TRANSCRIBER)
     end = start + len(section)
     is_last = start > len(section) and all(paragraph.left_out for paragraph in paragraphs[end : end + 50])
@@ -185,7 +185,7 @@ def _file(paragraphs: list[Paragraph], start: int) -> list[Paragraph]:
 
 
 def _is_copyright_page(page: list[Paragraph], book: list[Paragraph]) -> bool:
-    """Tell whether a file of a book is a short notice of its rights."""
+    """Tell whether a file of a book, other than its only one, is a short notice of its rights."""
     text = "\n".join(paragraph.text for paragraph in page)
     is_chapter = any(paragraph.level for paragraph in page) and any(len(paragraph.text) > 600 for paragraph in page)
     return len(page) < len(book) and len(text) <= _LONGEST_NOTICE and not is_chapter and bool(_RIGHTS.search(text))

@@ -69,7 +69,7 @@ def is_mark(node: LexborNode, tag: str, attributes: Mapping[str, str], kinds: li
 
 
 def drop_raised_marks(text: str) -> str:
-    """Remove each raised number that points to a note. Powers stay, and so do the numerators of fractions."""
+    """Remove each raised number that points to a note. Powers stay, and a fraction's numerator becomes plain."""
 
     def read(found: regex.Match) -> str:
         """Return what stands for one raised number."""

@@ -36,7 +36,7 @@ def read_plain(text: str) -> Document:
     if _SSML.match(text):  # It stays one chapter, since an element could span a heading.
         document.add(parse_text(text))
         return document
-    lines = _read_outside(text, document).split("\n")
+    lines = _drop_surroundings(text, document).split("\n")
 
     markdown = _markdown_headings(lines)
     level = chapter_level([heading.level for heading in markdown])
@@ -63,8 +63,11 @@ def read_plain(text: str) -> Document:
     return document
 
 
-def _read_outside(text: str, document: Document) -> str:
-    """Take the title and the author from what stands around a text, and return the text without that."""
+def _drop_surroundings(text: str, document: Document) -> str:
+    """Return a text without its front matter and Project Gutenberg's additions.
+
+    The document gets the title and the author that those name, and a note of what was dropped.
+    """
     found = FRONT_MATTER.match(text)
     front_matter = found[0] if found else ""
     document.title = _field(text, front_matter, "title")
@@ -83,7 +86,7 @@ def _field(text: str, front_matter: str, name: str) -> str:
 
 
 def _read_part(text: str, document: Document) -> list[Paragraph]:
-    """Append a chapter's text to the document, and return its paragraphs."""
+    """Append a chapter's text to the document, note any footnotes as dropped, and return its paragraphs."""
     parser = TextParser(sample=text[:SAMPLE_LENGTH])
     blocks = parser.feed(text) + parser.close()
     if any(isinstance(block, Language) for block in blocks):
@@ -99,7 +102,7 @@ def _read_part(text: str, document: Document) -> list[Paragraph]:
 
 
 def _markdown_headings(lines: list[str]) -> list[_Heading]:
-    """Return the Markdown headings that are outside code, lists and quotations."""
+    """Return the Markdown headings that have one line of words, and are outside code, lists and quotations."""
     text = "\n".join(lines)
     if not _MAY_HAVE_HEADINGS.search(text):
         return []

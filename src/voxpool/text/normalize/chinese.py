@@ -18,12 +18,12 @@ _counts_something = Cue(after=f" ?(?!次列车)[{_COUNTERS}%]")
 
 
 def digits(text: str, one: str = "幺") -> str:
-    """Say a number digit by digit. In codes, 1 is said as 幺."""
+    """Say a text's digits one by one, and nothing else of it. In codes, 1 is said as 幺."""
     return "".join(f"零{one}二三四五六七八九"[int(digit)] for digit in text if digit.isdigit())
 
 
 def quantity(text: str) -> str:
-    """Say a number as an amount."""
+    """Say a number as an amount, or digit by digit if it has a leading zero or over 12 digits."""
     whole, _, fraction = text.replace(",", "").partition(".")
     goes_by_digit = len(whole) == 1 or len(whole) > 12 or whole.startswith("0")
     # Without a unit, wetext would take 111 for a telephone number and 12.25 for a date.
@@ -48,7 +48,7 @@ _is_code = Cue(
 
 @_rules.rule(rf"{_START}(?:\+?[0-9]{{2,}}+(?:[ -][0-9]{{3,}}+){{0,4}})(?![.:/%][0-9]|%)")
 def _code(found: Match) -> Reading:
-    """Say a code or a telephone number digit by digit."""
+    """Say a code or a telephone number digit by digit, and pass on a number that nothing shows to be one."""
     text = found[0]
     is_mobile = regex.fullmatch(r"(?:\+86[ -]?)?1[3-9][0-9][ -]?[0-9]{4}[ -]?[0-9]{4}", text)
     is_service = text.isdigit() and len(text) > 3 and _follows_letters(found)  # It is a train or a flight: G1234.

@@ -47,7 +47,10 @@ def may_have_rules(text: str, named: str | None) -> bool:
 
 
 def choose_language(text: str, named: str | None, around: str = "") -> str | None:
-    """Return the code of a text's language: the `named` one, unless the writing system shows that it is wrong."""
+    """Return the `named` language, unless there is none or the text's writing system rules it out.
+
+    Then it is detected, with the help of the text `around`, as "en", "zh", or None for any other and in doubt.
+    """
     text = _NEUTRAL.sub(" ", text)
     everything = f"{_NEUTRAL.sub(' ', around)}\n{text}"
     if named is None or _contradicts(text if regex.search(r"\p{L}", text) else everything, named.partition("-")[0]):
@@ -110,7 +113,7 @@ def _is_japanese(text: str) -> bool:
 
 
 def _lead_over_english(text: str) -> tuple[int, float]:
-    """Return how many words were judged, and how much likelier than English the likeliest other language is."""
+    """Return how many distinct words were judged, and the likeliest other language's lead, or 0 under four letters."""
     for sample in (text, _NAME.sub("", text)):
         words = list(dict.fromkeys(_LATIN_WORD.findall(sample.lower())))  # The text around may hold the text itself.
         if len("".join(words)) < 4:

@@ -49,7 +49,7 @@ class Normalizer:
         self._helpers[0].start()
 
     async def ask(self, question: Question) -> list[Edit]:
-        """Return the edits for one segment."""
+        """Return the edits for one segment, in no order. This starts a process if none runs, or all are busy."""
         try:
             async with self._turns:
                 return await self._choose().ask(question)

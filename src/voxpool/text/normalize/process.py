@@ -14,7 +14,7 @@ _TO_HALF_WIDTH = str.maketrans("０１２３４５６７８９％．／＋－＝
 
 
 def find_edits(question: Question) -> list[Edit]:
-    """Return the edits that put a segment's numbers and symbols into words."""
+    """Return the edits, in no order, that put a segment's numbers and symbols into words."""
     # The rules see the text before the segment too, but change nothing there.
     offset = len(question.before) + 1
     draft = Draft(f"{question.before}\n{question.text}".translate(_TO_HALF_WIDTH))
@@ -39,7 +39,7 @@ def find_edits(question: Question) -> list[Edit]:
 
 
 def _language_runs(question: Question) -> list[tuple[int, int, str | None]]:
-    """Return the start, the end and the language of each stretch of a segment. None is a language without rules."""
+    """Return the start, the end and the language of each stretch of a segment. None is an unknown language."""
     text = question.text
     ends = [start for start, _ in question.languages[1:]] + [len(text)]
     runs = [(start, end, code) for (start, code), end in zip(question.languages, ends, strict=True) if start < end]
@@ -56,7 +56,7 @@ def _language_runs(question: Question) -> list[tuple[int, int, str | None]]:
 
 
 def _prepare(_: object) -> Callable[[Question], list[Edit]]:
-    """Load the libraries by answering one question, since from then on each answer has a short deadline."""
+    """Load the libraries by answering one question before the short deadlines begin, and return `find_edits`."""
     find_edits(Question("We will meet there at 9.", True, [(0, None)], [], [], "", ""))
     return find_edits
 

@@ -89,7 +89,7 @@ class Draft:
             self.edits.append(Edit(start, end, spoken))
 
     def apply(self, rule_sets: Iterable[Rules], within: range) -> None:
-        """Apply rules to the matches that end within a range."""
+        """Apply rules to the matches that end within a range. A reading that touches claimed text is dropped."""
         for rules in rule_sets:
             for pattern, reader in rules.compiled:
                 for found in pattern.finditer(self.text):

@@ -26,7 +26,7 @@ def read_say_as(text: str, kind: str, format: str, language: LanguageRules | Non
 
 
 def _read_one_by_one(text: str, language: LanguageRules | None) -> str:
-    """Say each letter and digit alone, with a comma between their groups."""
+    """Say each character alone, with a comma between groups. Spaces and the signs ().,/- only part the groups."""
 
     def say(character: str) -> str:
         """Say a digit as a word if the language has rules, and a letter as a capital."""
@@ -37,7 +37,7 @@ def _read_one_by_one(text: str, language: LanguageRules | None) -> str:
 
 
 def _read_date(text: str, format: str, language: LanguageRules) -> str | None:
-    """Say a date of numbers alone, whose order `format` gives."""
+    """Say a date of numbers alone, whose order `format` gives. Return None if the text does not fit that."""
     order = list(dict.fromkeys(regex.findall("[dmy]", format.lower())))
     numbers = regex.findall("[0-9]{1,4}", text)
     if len(order) != len(numbers) or regex.search(r"\p{L}", text):

@@ -51,7 +51,10 @@ class SegmentNormalizer:
         self._before = ""
 
     async def normalize(self, segment: WrittenSegment) -> TextSegment:
-        """Return a segment with its spoken words. Only one that has something to normalise goes to another process."""
+        """Return a segment with its spoken words, and remember its text as the context of the next.
+
+        Only one that has something to normalise goes to another process.
+        """
         written = self._join(segment)
         text = written.text
         fixed = [found.span() for found in _VERBATIM.finditer(text)]
@@ -103,7 +106,7 @@ def _needs_process(written: _Written, fixed: list[tuple[int, int]]) -> bool:
 
 
 def _tidy(text: str) -> str:
-    """Remove emoji, straighten quotes, and remove the spaces before punctuation."""
+    """Compose accents, straighten quotes, and remove emoji, ornaments such as © and ★, and surplus spaces."""
     if _ALREADY_TIDY.fullmatch(text):
         return text
     text = compose(text)

@@ -69,14 +69,14 @@ class Elements:
         return blocks
 
     def add(self, block: Block) -> None:
-        """Put a block after all that has come."""
+        """Put a block after all that has come. That ends an element that is being gathered."""
         self.finish()
         self._blocks.append(block)
         if isinstance(block, Pause):
             self._last_character = ""
 
     def text(self, text: str) -> None:
-        """Take the text between two tags, or a part of it."""
+        """Take some text from between two tags. A gathered element that grows too long becomes plain text."""
         self._last_character = text.rstrip()[-1:] or self._last_character
         element = self._gathering
         if element is None:
@@ -122,7 +122,7 @@ class Elements:
         self._separate(name)
 
     def finish(self) -> None:
-        """Give the element that is being gathered, as far as it has come."""
+        """End the element that is being gathered, if there is one, and queue its block for `drain`."""
         element = self._gathering
         if element is None:
             return
@@ -165,7 +165,7 @@ class Elements:
             self.text(" ")
 
     def _open_scope(self, name: str, attributes: Mapping[str, str]) -> None:
-        """Enter an element's language and speaker."""
+        """Enter an element's language and speaker. Past `_MAX_DEPTH` open elements, they are ignored."""
         outer = self._scopes[-1]
         language = language_code(attributes.get("xml:lang") or attributes.get("lang") or "")
         speaker = attributes.get("name", "").strip() if name == "voice" else None

@@ -154,7 +154,7 @@ class InlineMarkup:
         return result
 
     def rest(self) -> list[Block]:
-        """Return what was held back, if it ends as a sentence or a clause does."""
+        """Return what is certain, and also what was held back if that ends a clause or is only marks of emphasis."""
         blocks = self._read(following=None)
         looks_complete = may_end_here(self._unread) or _ONLY_EMPHASIS.fullmatch(self._unread)
         return blocks + self.flush() if looks_complete else blocks
@@ -170,7 +170,10 @@ class InlineMarkup:
         return self._read(following="\n")
 
     def _read(self, following: str | None) -> list[Block]:
-        """Apply the rules to the unread text. `following` is what comes after it, or None if that is not yet known."""
+        """Consume the unread text, and return it with the rules applied.
+
+        `following` is what comes after it. With None that is not yet known, and an undecided mark stays unread.
+        """
         text = self._history + self._unread + (following or "")
         position = len(self._history)
         end = position + len(self._unread)

@@ -47,11 +47,11 @@ class Labels:
         return result
 
     def flush(self) -> list[Block]:
-        """Return what was held back."""
+        """Return the held start of a line. The rest of that line can then complete no label."""
         return self._read(final=True)
 
     def _read(self, final: bool) -> list[Block]:
-        """Decide whether the line opens with a label, unless more text could change that."""
+        """Release the line's start with a `Speaker` for its label. Unless `final`, hold it if it may yet be one."""
         text = self._line_start
         if not text:
             return []

@@ -31,7 +31,8 @@ _CASELESS = regex.compile(r"\p{Lo}")
 class Lines:
     """Replaces each line break with a pause, or with a `Wrap` where an editor broke a paragraph to fit the page.
 
-    It removes the marks that open a line of Markdown. It holds a line back only until its first word is complete.
+    It removes the marks that open a line of Markdown, and with `drop_footnotes` the bodies of its footnotes. It holds
+    a line back only until its first word is complete.
     """
 
     def __init__(self, *, drop_footnotes: bool = False) -> None:
@@ -51,7 +52,7 @@ class Lines:
         self._spaces = ""  # White space that counts only if more of the line follows.
 
     def feed(self, blocks: Iterable[Block]) -> list[Block]:
-        """Take blocks whose strings have line breaks, and return blocks whose strings have none."""
+        """Take blocks whose strings have line breaks, and return those that are now certain, which have none."""
         for block in blocks:
             if isinstance(block, str):
                 self._take_text(block)
@@ -68,7 +69,10 @@ class Lines:
         return self._drain()
 
     def rest(self) -> list[Block]:
-        """Return a short line that looks complete, and the white space after the last word."""
+        """Return a held line that looks complete, and a space if white space followed the last word.
+
+        That white space stays held too, and is given again if the line goes on.
+        """
         if may_end_here(self._unread):
             self._read(final=True)
         if self._at_line_start or self._spaces:
@@ -76,7 +80,7 @@ class Lines:
         return self._drain()
 
     def flush(self) -> list[Block]:
-        """Return all that was held back."""
+        """Return all that was held back, except for the white space after the last word."""
         self._read(final=True)
         return self._drain()
 
@@ -119,9 +123,9 @@ class Lines:
         self._unread = text[position:]
 
     def _start_line(self, start: str, marker_limit: int, head: str | None = None) -> int:
-        """Give the pause or the wrap that comes before a line, and return the length of the marker that opens it.
+        """Begin a line, give the pause or the wrap before it, and return the length of the marker that opens it.
 
-        `start` is the line's start, `head` that as far as its first word, and the marker lies before `marker_limit`.
+        `start` is the line's start, and `head` is that up to its first word's end. At most `marker_limit` is returned.
         """
         head = start if head is None else head
         marker = _MARKER.match(head)
@@ -134,6 +138,8 @@ class Lines:
         opens_paragraph = kind == "prose" and indent > self._indent + 1 and follows_sentence
         if kind == "prose" and not opens_paragraph and self._was_wrapped(word, indented=indent > 0):
             kind = self._kind
+            if self._continues_sentence(word) and self._columns <= _WIDEST_WRAP_COLUMNS:
+                self.wrap_columns = max(self.wrap_columns, self._columns)
             is_joined = _JOINS_WITHOUT_SPACE.search(f"{self._tail[-3:]}\n{word[:1]}")
             self._blocks.append(Wrap("" if is_joined else " "))
         else:
@@ -176,9 +182,7 @@ class Lines:
         """Tell whether the line that starts with `word` continues the one before."""
         if self._kind not in ("item", "prose") or not self._tail:
             return False
-        if not _ENDS_SENTENCE.search(self._tail) and self._continues_sentence(word):
-            if self._columns <= _WIDEST_WRAP_COLUMNS:
-                self.wrap_columns = max(self.wrap_columns, self._columns)
+        if self._continues_sentence(word):
             return True
         if self._kind == "item":
             return indented
@@ -186,8 +190,8 @@ class Lines:
         return word_did_not_fit and self._columns <= _WIDEST_WRAP_COLUMNS
 
     def _continues_sentence(self, word: str) -> bool:
-        """Tell whether a word without a capital follows a line that is too long to be an entry of a list."""
-        if self._kind == "item" and not word.islower():
+        """Tell whether a word without a capital follows an unfinished line that is too long for a list's entry."""
+        if _ENDS_SENTENCE.search(self._tail) or (self._kind == "item" and not word.islower()):
             return False
         columns = self._columns + count_columns(word)
         if word[:1].islower():
@@ -195,7 +199,7 @@ class Lines:
         return bool(_CASELESS.match(word)) and columns >= 38
 
     def _continue_line(self, text: str, position: int) -> int:
-        """Read `text` from `position` to the end of the line or of the text, and return where that is."""
+        """Read `text` from `position` to the end of the line or of the text, and return where the rest starts."""
         line_break = text.find("\n", position)
         end = len(text) if line_break < 0 else line_break
         line = text[position:end]
@@ -207,7 +211,7 @@ class Lines:
         return end + 1 if self._at_line_start else end
 
     def _add_words(self, words: str, block: Block) -> None:
-        """Count words as part of the line, and give their block after the white space that was held back."""
+        """Count words as part of the line. Give the held white space and their block, unless they are a footnote's."""
         if self._kind != "footnote":
             if self._spaces and self._tail:
                 self._blocks.append(self._spaces)

@@ -65,6 +65,7 @@ class TextParser:
 
     With `clean`, HTML and Markdown are markup. Without it, only SSML, the protocols' tags and an LLM's thoughts are.
     `sample` is the start of the text if that is known in advance, and shows at which width its lines were wrapped.
+    A <break> that cannot be read, or is too long, raises `InvalidRequestError`.
     """
 
     def __init__(self, *, clean: bool = True, sample: str = "") -> None:
@@ -97,7 +98,7 @@ class TextParser:
         return self._inline.feed(blocks) + self._inline.rest() if self._inline else blocks
 
     def flush(self) -> list[Block]:
-        """Return all that was held back, except for an unfinished tag or link. More text may follow."""
+        """Return all that was held back, except for an unfinished tag, link or hidden element. More may follow."""
         blocks = self._lines.feed(self._tags.flush()) + self._lines.flush()
         return self._inline.feed(blocks) + self._inline.flush() if self._inline else blocks
 
@@ -115,7 +116,7 @@ def is_plain_line(text: str) -> bool:
 
 
 def parse_text(text: str) -> list[Block]:
-    """Parse a whole text in one go."""
+    """Parse a whole text in one go, with HTML and Markdown as markup."""
     parser = TextParser(sample=text[:SAMPLE_LENGTH])
     return parser.feed(text) + parser.close()
 
@@ -144,7 +145,7 @@ class _Tags:
         return len(self._unread) + sum(map(len, self._hidden))
 
     def feed(self, piece: str) -> list[Block]:
-        """Take more text, and return the blocks up to the first tag that is unfinished."""
+        """Take more text, drop its invisible characters, and return the blocks up to the first unfinished tag."""
         self._unread += drop_invisible(self._drop_colours(piece))
         # To search a long tag again for each piece would cost the square of its length.
         is_cheap = self._searched_length < _SHORT or len(self._unread) > 1.25 * self._searched_length
@@ -153,14 +154,14 @@ class _Tags:
         return self._elements.drain()
 
     def flush(self) -> list[Block]:
-        """Return all but an unfinished tag."""
+        """Return all but an unfinished tag and the content of a hidden element that is still open."""
         self._read(final=False)
         if not self._hidden_by and not self._unread.startswith("<"):
             self._read(final=True)
         return self._elements.drain()
 
     def close(self) -> list[Block]:
-        """Return the last blocks."""
+        """Return the last blocks, with the content of a hidden element that was never closed. See `_hide`."""
         self._read(final=True)
         while self._hidden_by and self._if_never_closed is not None:
             self._never_closed.add(self._hidden_by)
@@ -184,7 +185,7 @@ class _Tags:
         return piece
 
     def _read(self, final: bool) -> None:
-        """Read as much of the unread text as can be told apart. With `final`, that is all of it."""
+        """Read as much of the unread text as can be told apart. With `final`, that is all that is not hidden."""
         text = self._unread
         position = 0
         while position < len(text):
@@ -202,7 +203,7 @@ class _Tags:
         self._searched_length = len(self._unread)
 
     def _skip_front_matter(self, text: str, final: bool) -> int | None:
-        """Return where the YAML or TOML that opens a Markdown text ends, or None if more is needed to tell."""
+        """Settle whether YAML or TOML opens the text. Return where it ends, 0 if there is none, or None to wait."""
         found = FRONT_MATTER.match(text, partial=not final)
         if found and found.partial:
             return None
@@ -210,7 +211,7 @@ class _Tags:
         return int(found.end()) if found else 0
 
     def _skip_hidden(self, text: str, position: int) -> int | None:
-        """Skip the content of a hidden element. Return how far that went, or None if more text is needed."""
+        """Set a hidden element's content aside, and stop hiding at its end. Return the position, or None to wait."""
         found = vocabulary.end_of_hidden(self._hidden_by).search(text, position)
         if found and found.lastgroup == "inner":
             self._num_inner += 1
@@ -256,7 +257,7 @@ class _Tags:
         return end
 
     def _obey(self, token: regex.Match) -> None:
-        """Do what a token says if it is markup, and else give it as text."""
+        """Obey a token that is markup, drop an unknown one that is surely a tag, and give any other as text."""
         name = (token["name"] or "").lower()
         reads_html = self._clean or self._elements.in_ssml
         is_mentioned = self._previous.endswith("\\") or (self._previous.endswith("`") and self._in_code)
@@ -278,7 +279,7 @@ class _Tags:
             self._elements.text(" ")
 
     def _obey_tag(self, name: str, token: regex.Match) -> None:
-        """Open or close an element."""
+        """Open or close an element, or begin to skip one that is hidden."""
         if token["closing"]:
             self._elements.end(name)
             return
@@ -323,7 +324,7 @@ def _is_surely_tag(token: regex.Match) -> bool:
 
 
 def _read_break(attributes: str) -> Pause:
-    """Return the pause that a <break> with these attributes asks for."""
+    """Return the pause that a <break> with these attributes asks for. Refuse unknown ones, and too long a pause."""
     time = _BREAK_TIME.search(attributes)
     strength = _BREAK_STRENGTH.search(attributes)
     strength_name = strength[1].lower() if strength else "medium"

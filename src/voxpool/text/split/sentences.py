@@ -76,7 +76,8 @@ class Sentences:
     def sentence_end(self, text: str, limit: int, spans: Sequence[range], *, at_end: bool) -> tuple[int, bool]:
         """Return where the first sentence ends and True, or else how far it is known not to end and False.
 
-        Only what follows a stop shows that it ends a sentence. With `at_end`, nothing more is waited for.
+        It looks for an end up to `limit`. Only what follows a stop shows that it ends a sentence. With
+        `at_end`, nothing more is waited for.
         """
         unmarked = self._unmarked_end(text, limit, spans)
         for found in _SENTENCE_END.finditer(text, 0, limit + LOOK_AHEAD):
@@ -105,7 +106,10 @@ class Sentences:
         return None
 
     def least_bad_cut(self, text: str, limit: int, spans: Sequence[range]) -> int:
-        """Return where to cut a sentence that runs past `limit`: at its strongest clause, at a word, or anywhere."""
+        """Return where to cut a sentence that runs past `limit`: at its strongest clause, at a word, or anywhere.
+
+        The cut lies past `limit` only if a span leaves no other place.
+        """
         text = text[: limit + LOOK_AHEAD]
         whole = [*spans, *(range(*found.span()) for found in _WHOLE.finditer(text))]
         if self._lexicon:
@@ -183,7 +187,7 @@ class Sentences:
 
 
 def sentence_ends(text: str) -> set[int]:
-    """Return the offsets at which the sentences of a whole text end."""
+    """Return the offsets at which the sentences of a whole text end. Its end is one only if a stop shows that."""
     sentences = Sentences()
     ends = set()
     start = 0

@@ -49,7 +49,7 @@ class WrittenSegment:
 
 
 def merge_pauses(first: Pause, second: Pause) -> Pause:
-    """Return the pause where two meet. Exact pauses add up and replace others. Of two others, the longer holds."""
+    """Return the pause where two meet. Exact ones add up to at most 60 s and replace others. Else the longer holds."""
     if first.exact and second.exact:
         return Pause(min(first.seconds + second.seconds, MAX_BREAK_SECONDS), exact=True)
     return max(first, second, key=lambda pause: (pause.exact, pause.seconds))
@@ -129,7 +129,7 @@ class Splitter:
             self._cut_sentences()
 
     def _add_mark(self, mark: Span | Language) -> None:
-        """Append a span or a change of language, and remember its place."""
+        """Append a span or a change of language, and remember its place. A span without text is dropped."""
         offset = len(self._gathered) + len(self._sentence)
         if isinstance(mark, Language):
             if self._marks and self._marks[-1][0] == offset:  # The change before it covered no text.
@@ -147,7 +147,7 @@ class Splitter:
             self._pause = merge_pauses(self._pause, pause)
 
     def _end_passage(self, pause_after: Pause) -> None:
-        """Make segments of all the text that there is."""
+        """Make segments of all the text that there is, and have `pause_after` follow the last."""
         self._cut_sentences(at_end=True, complete=True)
         self._gather(len(self._sentence))
         self._emit(pause_after)
@@ -155,6 +155,7 @@ class Splitter:
     def _cut_sentences(self, *, at_end: bool = False, complete: bool = False) -> None:
         """Gather each sentence that is complete, and each part of one that is too long.
 
+        It makes a segment at once in a live text, after a cut inside a sentence, and when the opening is long enough.
         With `at_end`, no more text is awaited to tell whether a stop ends a sentence. With `complete`, none will come.
         """
         while self._sentence:
@@ -197,7 +198,7 @@ class Splitter:
         self._marks = [(offset + 1 if offset >= place else offset, mark) for offset, mark in self._marks]
 
     def _gather(self, length: int) -> None:
-        """Move the start of the sentence to the gathered text, after making a segment of that if it is long enough."""
+        """Gather the sentence's first `length` characters. If they do not fit, first make a segment of what waits."""
         sentence = self._sentence[:length]
         self._sentence = self._sentence[length:]
         if self._gathered:
@@ -208,7 +209,7 @@ class Splitter:
         self._gathered += sentence
 
     def _emit(self, pause_after: Pause) -> None:
-        """Make a segment of the gathered text, unless it has nothing to speak."""
+        """Make a segment of the gathered text, to be followed by `pause_after`. Drop text with nothing to speak."""
         if not self._gathered:
             return
         text = self._gathered

@@ -170,7 +170,7 @@ _is_one = Cue(
     r"(?= [a-z0-9]))?"
 )
 def _unit(found: Match) -> Reading:
-    """Say the unit after a number, in the singular or the plural."""
+    """Say the unit after a number, in the singular or the plural. Pass on what may be a word or a label there."""
     unit = "min" if found["unit"] == "m" and _is_minutes(found) else found["unit"]
     power = _POWERS.get(found["kind"] or found["power"], "")
     if not power and _may_be_no_unit(unit, found):

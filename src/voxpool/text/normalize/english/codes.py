@@ -48,7 +48,7 @@ _TELEPHONES = (
 
 @_rules.rule(rf"(?=[0-9(+]){ALONE_BEFORE}(?:{'|'.join(_TELEPHONES)}){ALONE_AFTER}")
 def _telephone(found: Match) -> Reading:
-    """Say a telephone number digit by digit."""
+    """Say a telephone's, a card's or a book's number digit by digit, unless a unit or a plural follows it."""
     if regex.fullmatch(r"[0-9]+(?:-[0-9]+)?", found[0]) and counts_something(found):
         return None
     return f"plus {digits(found[0])}" if found[0].startswith("+") else digits(found[0])
@@ -80,7 +80,7 @@ def _host(found: Match) -> Reading:
     r"(?:-[A-Za-z0-9]++)*)(?!\w|[.,:/][0-9])"
 )
 def _code(found: Match) -> Reading:
-    """Say a code character by character, where the words around it show that it is one."""
+    """Say a code's digits one by one and keep its letters, where the words around it show that it is one."""
     if len(found[0]) < 3 or regex.fullmatch(r"[0-9]+(?:st|nd|rd|th|[ap]m|-[a-z]+)", found[0]):
         return None
     if not _is_code(found) or counts_something(found):

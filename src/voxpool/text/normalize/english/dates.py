@@ -42,7 +42,7 @@ def _day_first(found: Match) -> Reading:
 
 @_rules.rule(f"(?=[0-9]){ALONE_BEFORE}{_NUMERIC}{ALONE_AFTER}")
 def _month_first(found: Match) -> Reading:
-    """Say a date of numbers whose first is the month, unless only the day can be."""
+    """Say a date of numbers with the month first, unless only the day can be. "10.12.14" is unclear, and stays."""
     first, second, year = found.group("first", "second", "year")
     spoken = None if _is_version(found) else date(second, first, year) or date(first, second, year)
     unclear = len(year) == 2 and found["gap"] != "/" and not regex.search(r"\b0", found[0])  # As in 10.12.14.
@@ -69,7 +69,7 @@ def _year_first(found: Match) -> Reading:
     rf"(?! {_DAY})(?:(?:,? |(?P<dash2>-))(?P<year>{_YEAR}))?"
 )
 def _named_month(found: Match) -> Reading:
-    """Say a date that names its month, with the words in their written order."""
+    """Say a date that names its month, in the written order. Pass on "5 may fail" and "In March 5 people left"."""
     written = found["month"]
     day_first = found.start("day") < found.start("month")
     if (written in ("may", "march", "mar") and not found["year"]) or (not day_first and _counts_time(found)):
@@ -172,10 +172,13 @@ _leads_to_plural = Cue(after=r" (?-i:(?!(?:and|or|but|when|the|his|it|he|she|was
 _is_attribute = Cue(before=r"\b(?:the|his|her|its|their|our|your|my|\w+'s) ")  # As in "the 2024 elections".
 
 
-def is_year(found: Match, range_counts: bool) -> bool:
-    """Tell whether four digits are a year. In doubt they are an amount, which is at worst a stiff way to say one."""
+def is_year(found: Match, opens_counted_range: bool) -> bool:
+    """Tell whether four digits are a year. In doubt they are an amount, which is at worst a stiff way to say one.
+
+    `opens_counted_range` says that they open a range of things, as in "1500 to 2000 people".
+    """
     value = int(found[0])
-    if _is_measure(found) or (range_counts and not _marks_year(found)):
+    if _is_measure(found) or (opens_counted_range and not _marks_year(found)):
         return False
     if _marks_year(found):
         return 1000 < value < 3000

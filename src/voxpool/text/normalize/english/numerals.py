@@ -23,18 +23,18 @@ _ZERO = regex.compile(
 
 
 def read(text: str) -> str | None:
-    """Say a text as wetext does, but with "oh" inside a year or a time."""
+    """Say a text as wetext does, but with "oh" inside a year or a time. Return None if wetext cannot read it."""
     spoken = wetext_reads(text, "en")
     return spoken and str(_ZERO.sub("oh", _BARE_SCALE.sub("one ", spoken)))
 
 
 def digits(text: str) -> str:
-    """Say a number digit by digit, with a comma between its groups."""
+    """Say a text's digits one by one, with a comma between their groups. All else in it is dropped."""
     return ", ".join(" ".join(_DIGITS[int(digit)] for digit in group) for group in regex.findall("[0-9]+", text))
 
 
 def quantity(text: str) -> str:
-    """Say a `NUMBER` as an amount."""
+    """Say a `NUMBER` as an amount, or digit by digit if it has a leading zero or over 24 digits."""
     whole, _, fraction = text.partition(".")
     plain = whole.replace(",", "").replace(" ", "")
     if not plain or len(plain) > 3 * len(_SCALES) or plain.startswith("0"):
