@@ -20,6 +20,8 @@ Quantization = Literal["int8", "fp8"]
 
 # The linear layers of a transformer layer.
 LINEAR_MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+# The other layers that the model applies an adapter to.
+_PROJECTIONS = ["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj", "fusion_concat_proj"]
 
 
 def home() -> Path:
@@ -56,7 +58,7 @@ class LoRAConfig(BaseModel):
     max_lora_rank: int = Field(default=32, ge=1, le=512)
     target_modules_lm: list[str] = ["q_proj", "k_proj", "v_proj", "o_proj"]
     target_modules_dit: list[str] = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    target_proj_modules: list[str] = ["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj", "fusion_concat_proj"]
+    target_proj_modules: list[str] = _PROJECTIONS
 
     @property
     def padded_rank(self) -> int:
@@ -70,7 +72,7 @@ class LoRAConfig(BaseModel):
             return self.enable_lm and module in self.target_modules_lm
         if layer.startswith("feat_decoder.estimator.decoder."):
             return self.enable_dit and module in self.target_modules_dit
-        return self.enable_proj and layer in self.target_proj_modules
+        return self.enable_proj and layer in self.target_proj_modules and layer in _PROJECTIONS
 
 
 def parse_devices(devices: Devices) -> list[str]:

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from voxpool.checkpoint.adapter import read_adapter
+from voxpool.config import LoRAConfig
 from voxpool.errors import CheckpointError
 
 
@@ -14,6 +15,12 @@ def folder(tmp_path):
 
 def write_config(folder, **settings):
     (folder / "lora_config.json").write_text(json.dumps({"lora_config": settings}), encoding="utf-8")
+
+
+def test_a_layer_that_the_model_would_leave_unadapted_takes_no_adapter():
+    config = LoRAConfig(enable_proj=True, target_proj_modules=["stop_proj", "lm_to_dit_proj"])
+    assert config.targets("lm_to_dit_proj")
+    assert not config.targets("stop_proj")
 
 
 def test_an_adapter_of_unknown_strength_is_refused_until_alpha_is_given(folder):
