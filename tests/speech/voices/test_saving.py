@@ -63,6 +63,13 @@ async def test_saving_a_description_again_keeps_the_voice_that_it_gave(scripted)
         assert len(backend.streams) == 2
 
 
+async def test_a_voice_that_was_described_with_a_seed_of_over_64_bits_can_speak(scripted):
+    async with scripted() as (model, backend):
+        await model.add_voice("him", description="a man", seed=2**64)
+        await model.generate(TEXT, voice="him").to_array()
+        assert backend.streams[-1].request.reference
+
+
 async def test_of_ten_uploads_at_once_only_as_many_are_saved_as_the_limit_allows(scripted):
     caller = Caller(1, "acme")
     async with scripted() as (first, _), scripted() as (second, _):  # These stand for two front ends.

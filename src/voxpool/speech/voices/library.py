@@ -261,7 +261,7 @@ class VoiceLibrary:
     def _cache_key(self, voice: Voice) -> str:
         """Return a name for all that shapes a voice's latents, besides its recording. The first call blocks."""
         engine = self._engine
-        shaping = (_CACHE_VERSION, engine.backend.max_positions, replace(voice, audio=b"", adapter=None))
+        shaping = (_CACHE_VERSION, engine.backend.max_positions, replace(voice, audio=b"", seed=None, adapter=None))
         return f"{engine.fingerprint}-{hashlib.sha256(msgspec.msgpack.encode(shaping)).hexdigest()[:16]}"
 
     async def _load_upload(self, key: object, voice: Voice, caller: Caller) -> LoadedVoice:
