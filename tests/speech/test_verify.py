@@ -12,6 +12,7 @@ from voxpool import ConfigError, VoxCPM
 from voxpool.messages.hearing import Hearing
 from voxpool.speech import segment_takes
 from voxpool.speech.comparing import compare, describe_hearing
+from voxpool.speech.languages import guess_language
 from voxpool.text.blocks import NO_PAUSE
 from voxpool.text.segment import TextSegment
 
@@ -59,6 +60,22 @@ def test_words_that_are_missing_extra_or_other_are_noticed(written, heard):
 def test_a_last_word_that_has_no_sound_was_not_heard(last_seconds, heard):
     pieces = [(" Rest", 0.3), (" a", 0.0), (" few", 0.2), (" day", last_seconds), ("s", 0.0), (".", 0.0)]
     assert describe_hearing(Hearing("Rest a few days.", pieces)) == heard
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Was machst du in Berlin?",
+        "Hij was in Parijs.",
+        "Jeg kommer i morgen for at se dig.",
+        "On a faim.",
+        "Vado a casa in treno.",
+        "A to ciekawe.",
+    ],
+)
+def test_words_that_english_has_too_do_not_make_whisper_listen_for_english(text):
+    assert guess_language(text) != "en"
+    assert guess_language(TEXT) == "en"
 
 
 @pytest.fixture(scope="module")

@@ -22,23 +22,23 @@ _BY_WRITING_SYSTEM = {
     "THAI": "th",
 }
 # The commonest words of the languages that are written in Latin letters. Danish and Norwegian count as one here, and
-# so do Indonesian and Malay.
+# so do Indonesian and Malay. A word stands under every language that has it, or it would count for the wrong one.
 _COMMON_WORDS = {
-    "da": "og det er en til på som med av af ikke har jeg den vi var så for min hver",
-    "de": "der die das und ist nicht ein eine ich zu den dem mit sie es auf war wir für mein ihr",
-    "en": "the and of to is that it you for with was we this are have not my your be at on in a i",
-    "es": "el la los las de que y en un una es por con para se del mi lo no era",
+    "da": "og det er en til på som med av af ikke har jeg den vi var så for min hver i at de du to have",
+    "de": "der die das und ist nicht ein eine ich zu den dem mit sie es auf war wir für mein ihr in was des du",
+    "en": "the and of to is that it you for with was we this are have not my your be at on in a i no as do",
+    "es": "el la los las de que y en un una es por con para se del mi lo no era a o al le",
     "fi": "ja on ei että se oli hän mutta kun niin minä joka sen tämä ovat joten",
-    "fr": "le la les des de et est un une que je vous nous pas pour dans du au il mon était",
+    "fr": "le la les des de et est un une que je vous nous pas pour dans du au il mon était a on en se ne par",
     "id": "yang dan di ini itu dengan untuk tidak saya dari ke kami anda akan setiap",
-    "it": "il la di che e è un una per non con sono del della lo mio al era ogni",
-    "nl": "de het een en van is dat niet ik op te zijn we met voor naar mijn was",
-    "pl": "i w nie na się z że to jest do jak ale był mój więc go",
-    "pt": "o os de que e não um uma do da em para com é no meu as por",
-    "sv": "och att det är en på som för inte med jag till av var vi så min den",
+    "it": "il la di che e è un una per non con sono del della lo mio al era ogni a i in o le se mi da",
+    "nl": "de het een en van is dat niet ik op te zijn we met voor naar mijn was in of die je",
+    "pl": "i w nie na się z że to jest do jak ale był mój więc go a o on my",
+    "pt": "o os de que e não um uma do da em para com é no meu as por a se era na",
+    "sv": "och att det är en på som för inte med jag till av var vi så min den i de du har be",
     "sw": "na ya wa kwa ni za katika kila hiyo yangu sana hadi",
     "tl": "ang ng sa na mga ay at ko ito hindi ako namin kaya",
-    "tr": "ve bir bu için ile çok da ne ben her değil ama onu",
+    "tr": "ve bir bu için ile çok da ne ben her değil ama onu de o en",
     "vi": "và là của không có tôi một được những này cho chúng mỗi",
 }
 _LANGUAGES_OF_WORD = {
