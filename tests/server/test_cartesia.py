@@ -82,6 +82,15 @@ async def test_a_flush_is_answered_after_its_audio_and_times_go_on(fake):
     assert words_of(received) == ["Let", "me", "see", "Here", "it", "is."]
 
 
+@pytest.mark.parametrize(("fields", "reason"), [({"voice": "nobody"}, "error"), ({"max_generate_length": 2}, "length")])
+async def test_a_contexts_finish_reason_covers_the_text_before_a_flush(fake, fields, reason):
+    async with connect(fake) as socket:
+        await send(socket, "a", SENTENCES[0], flush=True, **fields)
+        await send(socket, "a", SENTENCES[0], flush=True)  # The id is used again, and starts afresh.
+        received = await receive_until(socket, "done", 2)
+    assert [each["finish_reason"] for each in received if each["type"] == "done"] == [reason, "stop"]
+
+
 async def test_unfinished_text_is_spoken_after_the_buffer_delay_and_a_silent_context_ends(small_fake):
     async with small_fake.websocket("/tts/websocket") as socket:
         await send(socket, "a", "Let me see", True, max_buffer_delay_ms=0)

@@ -120,6 +120,7 @@ class _Context:
         self.id = context_id
         self.seconds = 0.0  # Of the utterances that are done. Word times count from the context's start.
         self.doubts: list[object] = []  # Of those utterances.
+        self.finish_reason: object = "stop"  # An error in any of them, or else the first reason other than "stop".
         self._config = config
         self._conversation = Conversation(session, self._new_listener)
         self._latest: _Listener
@@ -151,10 +152,19 @@ class _Context:
         self._timers.stop()
         await self._conversation.cancel()
 
+    def count_utterance(self, utterance: Utterance) -> None:
+        """Add an utterance that is done to the context's seconds, doubts and finish reason."""
+        self.doubts += utterance.doubt_fields(shift=self.seconds)
+        self.seconds += utterance.seconds
+        reason = utterance.ending_fields()["finish_reason"]
+        if self.finish_reason == "stop" or reason == "error":
+            self.finish_reason = reason
+
     def forget(self) -> None:
         """Close the context once its last utterance is done, or start afresh if its id has been used again."""
         self.seconds = 0.0
         self.doubts = []
+        self.finish_reason = "stop"
         if self._has_ended and not self._conversation:
             self.session.contexts.pop(self.id, None)
 
@@ -207,12 +217,11 @@ class _Listener:
         await self._session.send_error(failure, self._context.id)
 
     async def done(self, utterance: Utterance) -> None:
-        """Send `done` if this utterance ends its context, and otherwise `flush_done`."""
+        """Send `flush_done`. If this utterance ends its context, send `done` instead, and close the context."""
         context = self._context
-        context.doubts += utterance.doubt_fields(shift=context.seconds)
-        context.seconds += utterance.seconds
+        context.count_utterance(utterance)
         if self.ends_context:
-            ending = utterance.ending_fields() | {"doubts": context.doubts}
+            ending = {"finish_reason": context.finish_reason, "doubts": context.doubts}
             await self._session.send(message("done", context.id, **ending))
             context.forget()
         else:
