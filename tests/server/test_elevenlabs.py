@@ -179,6 +179,13 @@ async def test_a_fault_in_the_address_refuses_the_handshake(fake, query):
     assert query[1:].partition("=")[0] in json.loads(refusal.value.response.body)["detail"]["message"]
 
 
+async def test_a_null_in_a_message_leaves_the_addresss_option_in_force(fake):
+    async with connect(fake, query="&apply_text_normalization=off") as socket:
+        await send(socket, text="It is 2.", apply_text_normalization=None, close_context=True)
+        await until_final(socket)
+    assert "two" not in fake.backend.texts()[-1]
+
+
 async def test_contexts_are_spoken_at_once_and_closing_the_socket_loses_no_text(fake):
     async with connect(fake, query="&sync_alignment=true") as socket:
         await send(socket, text="")

@@ -105,7 +105,8 @@ class _Session(SocketSession):
             fields = None
         if not isinstance(fields, dict):
             raise InvalidRequestError("A message must be a JSON object of valid Unicode.")
-        return _Input.model_validate(self._defaults | fields)
+        defaults = {name: value for name, value in self._defaults.items() if fields.get(name) is None}
+        return _Input.model_validate(fields | defaults)
 
     def _open_context(self, first: _Input) -> "_Context":
         """Return a new context with the options of its first message."""
