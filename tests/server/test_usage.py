@@ -253,6 +253,18 @@ def test_replicas_that_share_a_folder_add_their_usage_up(tmp_path, monkeypatch):
     assert json.loads(usage(tmp_path / "usage", "--json"))[0]["characters"] == 20
 
 
+def test_the_month_still_turns_after_the_usage_file_was_out_of_reach(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(limits, "_TICK_SECONDS", 0.01)
+    monkeypatch.setattr(limits, "_REREAD_SECONDS", 0)
+    headers = bearer(add_key(tmp_path / "keys.json", "alice", characters_per_month=100))
+    with serving_fake(tmp_path, keys_file=tmp_path / "keys.json") as server:
+        use(server, headers)
+        server.service.usage.path = tmp_path / ("x" * 300)  # Even `stat` fails there, as on a volume that is gone.
+        wait_until(lambda: "Monthly limits go by what was last read" in caplog.text, 10)
+        monkeypatch.setattr(limits, "utc_now", lambda: datetime.now(timezone.utc) + timedelta(days=31))
+        wait_until(lambda: left(server, headers) == 100)
+
+
 def test_a_stored_version_1_file_opens_and_its_names_stay_text_in_a_spreadsheet(tmp_path):
     file = shutil.copy(STORED, tmp_path / "usage.db")
     assert usage(file, "--csv").splitlines() == [

@@ -87,7 +87,8 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
 
     Any one thread at a time may use the connection.
     """
-    is_shared = path.is_dir() or not (path.suffix or path.exists())
+    with _explaining_errors(path):
+        is_shared = path.is_dir() or not (path.suffix or path.exists())
     if is_shared:
         path = path / f"{socket.gethostname()}.db"
     with _explaining_errors(path):
@@ -147,9 +148,11 @@ def read_characters(path: Path, since: date) -> list[tuple[str, str, int]]:
 
 def _query_all(path: Path, query: str, parameters: list[str]) -> Iterator[Any]:
     """Give the rows that a query finds in the usage file, or in every file of a folder."""
-    if not path.exists():
-        raise ConfigError(f"There is no usage file {path}. A server with --keys-file or --usage-db writes one.")
-    for file in sorted(path.glob("*.db")) if path.is_dir() else [path]:
+    with _explaining_errors(path):
+        if not path.exists():
+            raise ConfigError(f"There is no usage file {path}. A server with --keys-file or --usage-db writes one.")
+        files = sorted(path.glob("*.db")) if path.is_dir() else [path]
+    for file in files:
         with _explaining_errors(file), closing(sqlite3.connect(file, _BUSY_SECONDS)) as database:
             if _has_tables(database):
                 yield from database.execute(query, parameters).fetchall()
