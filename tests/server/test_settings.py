@@ -40,6 +40,11 @@ def test_the_peers_variables_reach_the_engine(environment):
     assert (lora.enable_dit, lora.enable_proj, lora.target_modules_lm) == (False, True, ["q_proj"])
 
 
+def test_a_path_in_an_unknown_users_home_is_refused_by_its_flag():
+    with pytest.raises(ConfigError, match=r"--keys-file .* home folder"):
+        Settings.load(keys_file="~no-such-user/keys.json")
+
+
 def test_a_flag_wins_over_our_variable_and_that_over_the_peers(environment):
     environment(NANOVLLM_MODEL_PATH="peer", VOXPOOL_MODEL="")
     assert Settings.load().model == "peer"

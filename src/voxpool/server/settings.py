@@ -163,7 +163,10 @@ class Settings(EngineConfig, BaseSettings):
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         """Replace a leading `~`, which no shell has done for a variable."""
-        return path and path.expanduser()
+        try:
+            return path and path.expanduser()
+        except RuntimeError:
+            raise ValueError("the home folder that its `~` stands for cannot be found") from None
 
     @property
     def queue_limit(self) -> int:
