@@ -22,6 +22,7 @@ from voxpool.speech.voices.clips import denoise_file
 File = str | os.PathLike[str]
 
 _MAX_NUM_SEQS = 8  # Enough for a few threads. A server's 512 would only take longer to start, and more memory.
+_MAX_PATCHES = 4096  # The official default of `max_len`, which bounds one sequence.
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ class VoxCPM:
         cfg_value: float = 2.0,
         inference_timesteps: int | None = None,
         min_len: int = 2,
-        max_len: int = 4096,
+        max_len: int | None = None,
         normalize: bool = False,
         denoise: bool = False,
         retry_badcase: bool = True,
@@ -144,6 +145,10 @@ class VoxCPM:
             raise InvalidRequestError("min_len and retry_badcase_ratio_threshold are fixed. Leave them out.")
         if (prompt_wav_path is None) != (prompt_text is None):
             raise InvalidRequestError("prompt_wav_path and prompt_text go together: give both or neither.")
+        if "voice" in options and (prompt_wav_path is not None or reference_wav_path is not None):
+            raise InvalidRequestError("Give either voice, or a prompt or reference, not both.")
+        if max_len is None and not options.get("split"):
+            max_len = _MAX_PATCHES
         reference = self._encode(reference_wav_path, "reference", denoise)
         prompt = self._encode(prompt_wav_path, "prompt", denoise)
         options = {
@@ -166,7 +171,7 @@ class VoxCPM:
         for take in range(max(1, retry_badcase_max_times) if retry_badcase else 1):
             speech = speak(take)
             chunks = list(speech)
-            if speech.finish_reason != "length" or len(chunks) >= max_len:
+            if speech.finish_reason != "length" or (max_len is not None and len(chunks) >= max_len):
                 break
         yield from chunks
 

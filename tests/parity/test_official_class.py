@@ -55,6 +55,11 @@ def test_the_stream_is_the_whole_waveform_in_pieces(ours):
     np.testing.assert_array_equal(np.concatenate(chunks), ours.generate("Hello.", seed=1))
 
 
+def test_a_text_that_is_split_is_not_cut_at_the_official_limit_of_one_sequence(ours):
+    text = 'Hi. <break time="60s"/> ' * 6 + "Bye."  # The limit is 328 s in this model.
+    assert len(ours.generate(text, split=True, seed=1)) > 360 * ours.tts_model.sample_rate
+
+
 def test_an_adapter_is_loaded_switched_and_unloaded(ours, tmp_path):
     def speak():
         return ours.generate("Hello.", seed=1, max_len=2).tobytes()
@@ -78,6 +83,7 @@ def test_an_adapter_is_loaded_switched_and_unloaded(ours, tmp_path):
         ({"inference_timesteps": 4}, "inference_timesteps=4 to from_pretrained"),
         ({"min_len": 9}, "Leave them out"),
         ({"prompt_text": "Hi."}, "both or neither"),
+        ({"voice": "nova", "reference_wav_path": CLIP}, "not both"),
     ],
 )
 def test_what_cannot_be_honoured_says_what_to_do(ours, options, advice):
