@@ -14,7 +14,10 @@ def _settings_by_name(args: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _in_v2_order(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Make room for `ref_audio_latents`. The v1 classes lack it, so their `lora_name` and `seed` come one earlier."""
+    """Return the arguments of `generate` in VoxCPM2's order, if their types show that they are in the earlier one.
+
+    The v1 classes lack `ref_audio_latents`, so their `lora_name` and `seed` come one earlier.
+    """
     has_v1_lora_name = len(args) > 7 and isinstance(args[7], str)
     has_v1_seed = len(args) > 8 and isinstance(args[8], int)
     return (*args[:7], None, *args[7:]) if has_v1_lora_name or has_v1_seed else args
@@ -27,6 +30,7 @@ class AsyncServerPool(voxpool.AsyncVoxCPM):
         super().__init__(model_path, **_settings_by_name(args), **settings)
 
     def generate(self, *args: Any, normalize: bool = False, **options: Any) -> voxpool.AsyncSpeech:
+        """Speak as voxpool does, but without normalizing by default, and with either version's order of arguments."""
         return super().generate(*_in_v2_order(args), normalize=normalize, **options)
 
 
@@ -37,6 +41,7 @@ class SyncServerPool(voxpool.SyncVoxCPM):
         super().__init__(model_path, **_settings_by_name(args), **settings)
 
     def generate(self, *args: Any, normalize: bool = False, **options: Any) -> voxpool.Speech:
+        """Speak as voxpool does, but without normalizing by default, and with either version's order of arguments."""
         return super().generate(*_in_v2_order(args), normalize=normalize, **options)
 
 

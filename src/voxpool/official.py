@@ -46,7 +46,10 @@ class VoxCPM:
         lora_weights_path: File | None = None,
         **settings: Any,
     ) -> None:
-        """`settings` are those of `voxpool.VoxCPM.from_pretrained`. Denoising needs no model, so none is loaded."""
+        """Start the engine, and wait until it is ready. `settings` are those of `voxpool.VoxCPM.from_pretrained`.
+
+        Denoising needs no model, so `zipenhancer_model_path` and `enable_denoiser` are ignored.
+        """
         if lora_config is not None or lora_weights_path is not None:
             given = {name: getattr(lora_config, name) for name in LoRAConfig.model_fields if hasattr(lora_config, name)}
             rank = getattr(lora_config, "r", LoRAConfig().max_lora_rank)
@@ -76,21 +79,24 @@ class VoxCPM:
         revision: str | None = None,
         **settings: Any,
     ) -> "VoxCPM":
-        """Start the model in a folder or on the hub."""
+        """Start the model in a folder, or download it from the hub first. The denoiser's two arguments are ignored."""
         folder = local_folder(hf_model_id) or download(os.fspath(hf_model_id), revision, cache_dir, local_files_only)
         return cls(folder, None, False, optimize, device, lora_config, lora_weights_path, **settings)
 
     def generate(self, *args: Any, **options: Any) -> Samples:
-        """Return the whole waveform. The arguments are those of `generate_streaming`."""
+        """Return the whole waveform. It takes `generate_streaming`'s arguments, and retries a runaway."""
         return np.concatenate(list(self._generate(False, *args, **options)))
 
     def generate_streaming(self, *args: Any, **options: Any) -> Generator[Samples, None, None]:
-        """Give the waveform in chunks. It takes the official arguments, and voxpool's own, such as `seed`."""
+        """Give the waveform in chunks. It takes the official arguments, and voxpool's own, such as `seed`.
+
+        Speech that runs away is not retried, and bad arguments are refused only at the first chunk.
+        """
         return self._generate(True, *args, **options)
 
     @property
     def lora_enabled(self) -> bool:
-        """True if an adapter is loaded."""
+        """True if an adapter is loaded, even while `set_lora_enabled` has switched it off."""
         return self._adapter is not None
 
     def load_lora(self, lora_weights_path: File) -> tuple[list[str], list[str]]:
@@ -113,7 +119,7 @@ class VoxCPM:
             self._adapter = None
 
     def set_lora_enabled(self, enabled: bool) -> None:
-        """Switch the loaded adapter on or off."""
+        """Switch the adapter on or off. This holds for one that is loaded later, too."""
         self._adapter_is_on = enabled
 
     def _generate(
@@ -135,7 +141,11 @@ class VoxCPM:
         retry_badcase_ratio_threshold: float = 6.0,
         **options: Any,
     ) -> Generator[Samples, None, None]:
-        """Speak with the official arguments. Unless it is streamed, speech that runs away is spoken again."""
+        """Speak with the official arguments. Unless it is streamed, speech that runs away is spoken again.
+
+        The last try is given even if it ran away too. `max_len` defaults to the official 4,096 patches, and with
+        `split=True` to no limit.
+        """
         if inference_timesteps not in (None, self._steps):
             raise InvalidRequestError(
                 f"The engine was started with {self._steps} flow steps. "

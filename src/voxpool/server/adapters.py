@@ -60,14 +60,14 @@ class AdapterRegistry:
         self._loading = asyncio.Lock()
 
     async def names(self) -> list[str]:
-        """Return every registered name."""
+        """Return every registered name, whichever key it belongs to. While adapters are off there are none."""
         if not self._is_enabled:
             return []
         files = await asyncio.to_thread(list, self._folder.glob(f"*{_SUFFIX}"))
         return sorted(unquote(file.name.removesuffix(_SUFFIX)) for file in files)
 
     async def find(self, name: str, key: Key) -> Registration | None:
-        """Return the registration with this name, unless there is none or it is another key's."""
+        """Return the registration with this name, unless there is none, it is another key's, or adapters are off."""
         if not self._is_enabled:
             return None
         registration = await asyncio.to_thread(self._read, name)
@@ -81,7 +81,10 @@ class AdapterRegistry:
         return registration
 
     async def register(self, name: str, path: str, alpha: float | None = None, owner: Key | None = None) -> None:
-        """Try an adapter, and record it if it works. With an `owner`, no other key can use it."""
+        """Load an adapter on the workers, and record it if that works. With an `owner`, only it and admins can use it.
+
+        A name that is taken is refused, but one from before a restart is replaced unless registrations are shared.
+        """
         if not self._is_enabled:
             raise InvalidRequestError("LoRA is off. Start the server with --lora-dir or NANOVLLM_LORA_ENABLED=true.")
         if len(self._file(name).name) > _LONGEST_FILE_NAME:
@@ -100,14 +103,20 @@ class AdapterRegistry:
                 await self._unload_unregistered()
 
     async def unregister(self, name: str, key: Key) -> None:
-        """Remove a registration. Requests that are using the adapter finish with it."""
+        """Remove a registration and unload its adapter, or refuse an unknown name.
+
+        Requests that are using the adapter finish with it.
+        """
         await self.require(name, key)
         await asyncio.to_thread(self._file(name).unlink, missing_ok=True)
         async with self._loading:
             await self._unload_unregistered()
 
     async def prepare(self, name: str, key: Key) -> None:
-        """Make sure that the backend holds the adapter which is now registered under this name, for this key."""
+        """Make sure that the backend holds the adapter now registered under this name, or refuse as `require` does.
+
+        Before it loads one, it unloads those whose registration is gone.
+        """
         registration = await self.require(name, key)
         if self._is_loaded(name, registration):
             return
@@ -122,7 +131,10 @@ class AdapterRegistry:
         return await asyncio.to_thread(read_adapter, self.locate(registration.path), registration.alpha)
 
     def locate(self, path: str) -> Path:
-        """Resolve a client's path. The refusal is the same whether or not a file outside the folder exists."""
+        """Resolve a client's path, or refuse it unless it exists inside the folder of adapters.
+
+        The refusal is the same whether or not a file outside the folder exists.
+        """
         with suppress(OSError, RuntimeError, ValueError):  # The path is too long, has a loop of links, or has a NUL.
             resolved = (self._adapters_folder / path).resolve()
             if resolved.is_relative_to(self._adapters_folder) and resolved.exists():
@@ -152,14 +164,17 @@ class AdapterRegistry:
             raise InvalidRequestError(f"LoRA {name!r} is already registered.")
 
     def _publish(self, name: str, registration: Registration) -> None:
-        """Write a registration's file. Of two servers that register one name at once, only one succeeds."""
+        """Write a registration's file, or refuse a name that is taken. Of two servers at once, only one succeeds."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with lock_folder(self._folder, wait=True):
             self._check_is_free(name)
             write_file(self._file(name), msgspec.json.encode(registration), sync=True)
 
     def _read(self, name: str) -> Registration | None:
-        """Return the registration with this name, whoever it belongs to."""
+        """Return the registration with this name, whoever it belongs to, or None if its file cannot be read.
+
+        A file that is damaged raises a `ConfigError`.
+        """
         file = self._file(name)
         try:
             if file.is_symlink():  # Earlier releases recorded a shared adapter as a link to it.

@@ -71,7 +71,7 @@ def _is_post_to_fixed_path(route: BaseRoute) -> bool:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    """Answer an error that a route raised before its response began."""
+    """Answer an error that a route raised before its response began, and log it if it is the server's fault."""
     client = Client.of(request)
     return failure_response(client.failure_of(error), client)
 

@@ -92,7 +92,7 @@ class Client:
         return InvalidRequestError(f"The text is longer than the limit of {limit} characters (max_text_chars).")
 
     def count_request(self) -> None:
-        """Count work for the model against the key's requests a minute, or refuse it."""
+        """Count work against the key's requests a minute. Refuse it past those, or while the model loads."""
         self.service.check_loaded()
         if self.service.limits:
             self.service.limits.count_request(self.key)
@@ -112,7 +112,10 @@ class Client:
             streams.add(key.number, backend.index, -1)
 
     def open_socket(self) -> AbstractContextManager[None]:
-        """Count a WebSocket as a named key's for the length of the block, or refuse it past `max_idle_sockets`."""
+        """Count a WebSocket as a named key's for the length of the block, or refuse it past `max_idle_sockets`.
+
+        For a named key it is refused while the model loads, too. Other clients' sockets are not counted.
+        """
         if not self.key.number:
             return nullcontext()
         self.service.check_loaded()
@@ -124,7 +127,10 @@ class Client:
         return await asyncio.to_thread(work) if self.has_sent_much else work()
 
     def log(self, level: int, summary: str, began: float, fields: dict[str, object]) -> None:
-        """Write one line about the request, or about an utterance. `began` is a time of `perf_counter`."""
+        """Write one line about the request or an utterance, with the time since `began`, a value of `perf_counter`.
+
+        Only the JSON log shows `fields`.
+        """
         if not logger.isEnabledFor(level):
             return
         milliseconds = 1000 * (time.perf_counter() - began)
@@ -143,7 +149,7 @@ class Client:
         logger.log(level, "%s", line, extra={"fields": common | fields})
 
     def failure_of(self, error: BaseException) -> Failure:
-        """Return what to tell the client of an error, and report the error if it is the server's fault."""
+        """Return what to tell the client of an error. If it is the server's fault, also count and log it."""
         failure = Failure.of(error)
         if failure.is_servers_fault:
             self.report_failure(error.__cause__ or error if isinstance(error, HTTPException) else error)

@@ -72,7 +72,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        """Return the failure that an exception stands for."""
+        """Return the failure that an exception stands for. An unexpected one is a 500 that hides its message."""
         if _is_for_lack_of_room(error):
             return cls(507, "The server has no room to store this.", is_servers_fault=True)
         match error:
@@ -107,10 +107,15 @@ class Failure:
 
     @classmethod
     def _of_problems(cls, errors: Sequence[Mapping[str, Any]]) -> "Failure":
-        """Say how a body broke its schema, without its values, which can be huge, private or not valid as JSON."""
+        """Say the first ten ways in which a body broke its schema, without its values, which can be huge or private."""
         problems = [_problem(error) for error in errors[:_MAX_PROBLEMS]]
         message = "; ".join(map(_sentence, problems))
         return cls(422, message, _field_of(problems[0]), problems=problems)
+
+    @property
+    def is_unknown_voice(self) -> bool:
+        """True if the request named a voice that does not exist."""
+        return self.param == "voice" and not self.problems
 
     @property
     def code(self) -> str:
@@ -148,7 +153,7 @@ def _problem(error: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _field_of(problem: Mapping[str, Any]) -> str | None:
-    """Return the top-level field that a problem is in."""
+    """Return the top-level field that a problem is in, or None if it is about the whole body."""
     return next((part for part in problem["loc"] if isinstance(part, str) and part != "body"), None)
 
 

@@ -15,7 +15,10 @@ _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip")
 
 
 def check_origin(headers: Headers, settings: Settings) -> None:
-    """Refuse a request from another site's page. CORS alone lets a page open a WebSocket or post a form."""
+    """Refuse a request from another site's page, unless `allow_origins` has it. The request must have an Origin.
+
+    CORS alone would let such a page open a WebSocket or post a form.
+    """
     origin = headers["origin"]
     if origin in settings.allow_origins or "*" in settings.allow_origins:
         return
@@ -24,9 +27,10 @@ def check_origin(headers: Headers, settings: Settings) -> None:
 
 
 def check_host(headers: Headers, settings: Settings) -> None:
-    """Refuse a page's request for a public domain name, since the name's owner can point it at this server.
+    """Refuse a page's request for a public domain name that is not in `allow_hosts`.
 
-    A page that does so is of the same origin as the server. Call this only where no key would keep it out.
+    The name's owner can point it at this server, and a page there is then of the same origin as the server. Call this
+    only where no key would keep it out.
     """
     name, _ = _name_and_port(headers.get("host", ""))
     if "." not in name or name.endswith(_PRIVATE_SUFFIXES) or _parse_address(name) is not None:
@@ -47,7 +51,7 @@ def is_local(server: tuple[str, int | None] | None, headers: Headers, http_versi
 
 @lru_cache(maxsize=64)
 def is_loopback(address: str) -> bool:
-    """True unless one of the server's own addresses is an IP address that other machines can reach."""
+    """True for a loopback address, and for what is no IP address at all, such as the path of a Unix socket."""
     parsed = _parse_address(address.removeprefix("::ffff:"))
     return parsed is None or parsed.is_loopback
 

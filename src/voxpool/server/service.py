@@ -112,7 +112,10 @@ class Service:
             raise self.start_failure
 
     async def catch_up(self) -> None:
-        """Wait until whatever a client has seen through another front end holds in this one too."""
+        """Wait until whatever a client has seen through another front end holds in this one too.
+
+        If the workers have started, that includes waiting for this front end to load. A lone front end never waits.
+        """
         if self._backend and self._loading:
             await self._backend.catch_up()
             if self._backend.has_started and not self._loading.done():
@@ -137,11 +140,14 @@ class Service:
             raise HTTPException(503, "Every worker has failed for good. The server's log says why.")
 
     def workers(self) -> list[dict[str, Any]]:
-        """Return each worker's state and load, also while the model loads."""
+        """Return each worker's state and load, also while the model loads. Until the engine is made, there are none."""
         return self.engine.workers() if hasattr(self, "engine") else []
 
     def prepare_word_times(self) -> "asyncio.Task[None]":
-        """Have the engine get ready to time words, and return the task that does so, which every caller shares."""
+        """Have the engine get ready to time words, and return the task that does so, which every caller shares.
+
+        The task ends quietly if the engine cannot.
+        """
         if self._finding_heads is None:
             self._finding_heads = self._start_task(self._find_heads())
         return self._finding_heads
@@ -153,7 +159,10 @@ class Service:
             logger.warning(message)
 
     def warn_if_exposed(self, address: str) -> None:
-        """Warn, once, if a server without keys is reached at an address other than loopback."""
+        """Warn, once, if a server without keys is reached at an address other than loopback.
+
+        One of several front ends never warns, since its supervisor has.
+        """
         if not self._has_warned_of_exposure:
             self._has_warned_of_exposure = warn_of_exposure(self.settings, address)
 
@@ -209,7 +218,10 @@ def read_default_lexicon(settings: Settings) -> Lexicon | None:
 
 
 def check_needs(settings: Settings) -> None:
-    """Raise an error for any file or package that the settings need and that cannot be used."""
+    """Raise an error for any file or package that the settings need and that cannot be used.
+
+    The usage file is made if it is missing.
+    """
     Keyring(settings.api_key, settings.keys_file)
     read_default_lexicon(settings)
     if settings.allow_whisper:
@@ -219,7 +231,7 @@ def check_needs(settings: Settings) -> None:
 
 
 def warn_of_exposure(settings: Settings, address: str) -> bool:
-    """Warn if a server without keys is at an address other than loopback, and return whether it is."""
+    """Warn if a server without keys is at an address other than loopback. Return True if it warned."""
     if settings.needs_key or is_loopback(address):
         return False
     logger.warning("Serving on %s with no API key: anyone who can reach it can make it speak.", address)

@@ -204,7 +204,7 @@ class Settings(EngineConfig, BaseSettings):
         )
 
     def engine_config(self) -> EngineConfig:
-        """Return the settings that the engine and its workers get."""
+        """Return the settings for the engine and its workers, with the server's queue limit and room for adapters."""
         fields = {name: getattr(self, name) for name in EngineConfig.model_fields}
         fields["max_queued_requests"] = self.queue_limit
         fields["lora_config"] = self.adapter_config() if self.accepts_adapters else None

@@ -60,7 +60,7 @@ class Utterance:
         self.seconds = 0.0  # Of audio that has been made.
         self._client = client
         self._key = client.key
-        self._priority: str | None = None
+        self._priority: str | None = None  # It is set once the engine has accepted the request.
         self._first_audio: float | None = None
         self._text_length = 0  # Of the text so far, all of which is reserved from the key's month.
         self._progress = _TextProgress()
@@ -81,7 +81,11 @@ class Utterance:
 
     @asynccontextmanager
     async def speak(self, request: SpeechRequest) -> AsyncIterator[Events]:
-        """Admit the request under its key's limits, and give its events. Leaving the block cancels what is left."""
+        """Admit the request under its key's limits, load its adapter, and give its events.
+
+        Leaving the block cancels what is left, and records the usage. Reading the events raises an
+        `InvalidRequestError` once the audio passes `max_speech_seconds`.
+        """
         client = self._client
         service = client.service
         try:
@@ -91,7 +95,7 @@ class Utterance:
                 request = self._reserving_text(request)
                 await prepare_adapter(client, request.options.lora_name)
                 async with service.engine.synthesize(request, self._key.caller) as events:
-                    self._describe(request)
+                    self._note_accepted(request)
                     async with aclosing(self._counted(events, request)) as counted:
                         yield counted
         except BaseException as error:
@@ -104,7 +108,10 @@ class Utterance:
         self._is_held_back = True
 
     def mark_sent(self, share: float = 1.0) -> None:
-        """Count this share of what has been made so far as sent."""
+        """Count this share of what has been made so far as sent.
+
+        The first call also records the time to the first audio, and opens the usage record.
+        """
         if self._first_audio is None:
             self._first_audio = time.perf_counter()
             self._client.service.metrics.first_audio_seconds.observe(self._first_audio - self.began)
@@ -127,7 +134,7 @@ class Utterance:
         }
 
     def ending_fields(self) -> dict[str, object]:
-        """Return how the speech ended, as every protocol's closing message has it."""
+        """Return `finish_reason` and `doubts`, as every protocol's closing message has them."""
         has_failed = self.record.outcome in ("refused", "failed")
         return {"finish_reason": "error" if has_failed else self.finish_reason or "stop", "doubts": self.doubt_fields()}
 
@@ -165,8 +172,8 @@ class Utterance:
             limits.reserve_characters(self._key, len(text))
         self._text_length += len(text)
 
-    def _describe(self, request: SpeechRequest) -> None:
-        """Note an accepted request's voice. Until then its name is only a client's text, which is never logged."""
+    def _note_accepted(self, request: SpeechRequest) -> None:
+        """Note an accepted request's priority and voice. Until then the voice is a client's text, and is not logged."""
         self._priority = request.options.priority
         if isinstance(request.voice, str):
             self.record.voice = request.voice
@@ -174,7 +181,7 @@ class Utterance:
             self.record.voice = "(clip)"
 
     async def _counted(self, events: Events, request: SpeechRequest) -> Events:
-        """Pass the events on, and count their audio and the characters that it says."""
+        """Pass the events on, and note their audio, characters, doubts and finish reason. Fail past the time limit."""
         service = self._client.service
         sample_rate = service.engine.model.sample_rate
         async for event in events:
@@ -216,7 +223,11 @@ class Utterance:
         self._client.log(logging.WARNING, summary, self.began, fields)
 
     def _end(self, error: BaseException | None) -> None:
-        """Settle the outcome, give back the characters that were not sent, and hand the record in."""
+        """Settle the outcome, give back the characters that were not sent, and add the rest to the key's metrics.
+
+        The usage file gets the record only if audio was sent, or if the client cancelled a request that had been
+        accepted.
+        """
         service = self._client.service
         record = self._updated_record()
         if self._is_complete:
@@ -237,7 +248,7 @@ class Utterance:
 
 
 async def prepare_adapter(client: Client, name: str | None) -> None:
-    """Load the adapter that a request names, or refuse the request if its key has no adapter of that name."""
+    """Load the adapter that a request names, if it names one. Refuse it if its key has no adapter of that name."""
     if name is not None:
         await client.service.catch_up()  # A WebSocket may have been open for long.
         await client.service.adapters.prepare(name, client.key)

@@ -31,7 +31,10 @@ async def save_voice(
     transcribe: bool = False,
     denoise: bool = False,
 ) -> SavedVoice:
-    """Save a voice from a clip, a description or a registered adapter. An admin's voice is shared with every key."""
+    """Save a voice from a clip, a description or a registered adapter. An admin's voice is shared with every key.
+
+    It counts as a request of the key, and a description, which has to be spoken, as a stream too.
+    """
     client.require_right_to_change("voices", "admin")
     client.check_text_length(name, transcript, description)
     if transcribe:
@@ -56,14 +59,17 @@ async def save_voice(
 
 
 async def remove_voice(client: Client, name: str) -> None:
-    """Remove one of the client's own voices."""
+    """Remove one of the client's own voices, which for an admin are the shared ones."""
     client.require_right_to_change("voices", "admin")
     client.service.check_loaded()
     await client.service.engine.voices.remove(name, client.key.caller)
 
 
 async def check_voices(client: Client, voice: VoiceChoice, options: SpeechOptions) -> VoiceChoice:
-    """Refuse an unknown voice or adapter, or a bad clip, before any text has come. A clip is returned encoded."""
+    """Refuse an unknown voice or adapter, or a bad clip, before any text has come, and return the voice to use.
+
+    The adapter is loaded. A clip is returned encoded, and counts as a request of the key.
+    """
     client.service.check_loaded()
     if options.verify:
         client.require_whisper("verify")
@@ -76,7 +82,7 @@ async def check_voices(client: Client, voice: VoiceChoice, options: SpeechOption
 
 
 async def encode_clip(client: Client, clip: bytes, role: Role) -> bytes:
-    """Return the latents of an audio file."""
+    """Return the latents of an audio file. It needs the scope `speak`, and counts as a request of the key."""
     client.require("speak")
     client.count_request()
     with waiting_for_encoder(client):
@@ -85,7 +91,10 @@ async def encode_clip(client: Client, clip: bytes, role: Role) -> bytes:
 
 @contextmanager
 def waiting_for_encoder(client: Client) -> Iterator[None]:
-    """Bound the requests that wait for a clip to be encoded and are not speech, which the engine's queue bounds."""
+    """Count the block as a clip that waits to be encoded, or raise an `OverloadedError` if too many do.
+
+    Speech needs none of this, since the engine's queue bounds it.
+    """
     settings = client.service.settings
     backend = client.service.engine.backend
     clips = backend.counters.clips

@@ -63,7 +63,7 @@ def send_requests(target: Target, seed: int, times: list[float], deadline: float
 
 
 def read_books(target: Target, count: int, deadline: float) -> None:
-    """Keep this many long texts going at batch priority until the deadline."""
+    """Start this many long texts at batch priority, and read them until they end or the deadline comes."""
 
     async def read() -> None:
         rng = random.Random(0)
@@ -99,7 +99,7 @@ def _random_request(target: Target, rng: random.Random) -> dict[str, object]:
 
 
 async def _listen(target: Target, fields: dict[str, object], due: float) -> Outcome:
-    """Send one request, and listen to its answer."""
+    """Send one request, and return how its answer sounded, or else its status or "aborted"."""
     body = json.dumps(fields | {"normalize": True, "cfg_value": 2.0, "response_format": target.format})
     headers = f"Host: {HOST}\r\nX-API-Key: {target.key}\r\nContent-Type: application/json\r\n"
     try:

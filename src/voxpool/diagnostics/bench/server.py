@@ -90,10 +90,10 @@ class Server:
         return Target(self._port, self._key, names, format, bytes_a_second, self.model.patch_seconds)
 
     def _save_voices(self, samples: "np.ndarray[Any, Any]") -> list[str]:
-        """Save the model's own speech as many voices, since trained weights would not go on from noise. Name them.
+        """Save the model's own speech as many voices, and return their names.
 
-        Each has its own level, so that no cache serves another's. Where the model has references, half are those. The
-        others have a transcript, and are continued.
+        Trained weights would not go on from noise. Each has its own level, so that no cache serves another's. Where the
+        model has references, half are those. The others have a transcript, and are continued.
         """
         is_on_cpu = all(worker["device"] == "cpu" for worker in self.workers())
         names = [f"voice-{index}" for index in range(_VOICES_ON_A_CPU if is_on_cpu else _VOICES)]
@@ -114,7 +114,10 @@ class Server:
         return states == {"ready"}
 
     def _ask(self, path: str, fields: dict[str, object] | None = None) -> bytes:
-        """Return the body of the answer to a GET, or to a POST if there are fields."""
+        """Return the body of the answer to a GET, or to a POST if there are fields.
+
+        Any status but 200 raises a `ConfigError`.
+        """
         headers = {"X-API-Key": self._key, "Content-Type": "application/json"}
         with closing(HTTPConnection(HOST, self._port)) as connection:
             if fields:

@@ -65,7 +65,7 @@ class Trials:
     books: int
 
     def full_rate(self) -> float:
-        """Return the seconds of audio a second that the workers make while every step is full."""
+        """Flood the server for half a trial's time, and return the seconds of audio a second that it then makes."""
         began = time.monotonic()
         end = began + self.seconds / 2
         count = 4 * sum(worker["step_rows"] for worker in self.server.workers())
@@ -77,7 +77,7 @@ class Trials:
         return effort.audio_rate
 
     def run(self, listeners: int) -> Trial:
-        """Put the server under this many listeners, and return what happened."""
+        """Put the server under this many listeners and the books, wait until it is idle, and return the result."""
         rng = random.Random(listeners)
         requests_a_second = listeners / MEAN_SECONDS
         count = max(_MIN_REQUESTS, round(requests_a_second * self.seconds))

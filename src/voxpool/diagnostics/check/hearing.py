@@ -15,7 +15,11 @@ _WORD = regex.compile(r"[\p{L}\p{N}']+")
 
 
 async def judge_words(recognizer: Recognizer, chosen: dict[str, list[Spoken]], exact: list[Spoken]) -> list[Finding]:
-    """Judge each way of speaking the sentences. `exact` has them without quantisation or a faster flow, or is empty."""
+    """Judge the word errors of each way of speaking the sentences.
+
+    `exact` has them without quantisation or a faster flow, or is empty. Its errors get a finding too, and can lower the
+    limit.
+    """
     findings = []
     limit = _MOST_WORD_ERRORS
     if exact:

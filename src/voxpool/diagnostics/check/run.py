@@ -52,7 +52,7 @@ class Check:
             await self._listen()
 
     async def _speak(self) -> None:
-        """Speak the sentences alone and in the largest batch, judge them, and look for the heads that time words."""
+        """Speak the sentences alone and in the largest batch, judge and save them, and find heads that time words."""
         async with Engine(self._config) as engine:
             self._model_folder = engine.folder
             for name, speak in (("alone", speaking.speak_alone), ("batch", speaking.speak_together)):
@@ -77,7 +77,10 @@ class Check:
             await helper.stop()
 
     async def _listen(self) -> None:
-        """Have Whisper count the word errors, if it can be had."""
+        """Have Whisper count the word errors, or note that it cannot be had.
+
+        With quantisation or a faster flow, the sentences are first spoken without those, for comparison.
+        """
         if not all(map(importlib.util.find_spec, ("transformers", "jiwer"))):
             self._findings.append(Finding("word errors", "skipped", "it needs the extra voxpool[check]"))
             return
@@ -94,7 +97,10 @@ class Check:
             await recognizer.stop()
 
     async def _speak_exactly(self) -> list[speaking.Spoken]:
-        """Speak the sentences without quantisation or a faster flow. It gives none if the card is too small for it."""
+        """Speak and save the sentences without quantisation or a faster flow, and return them.
+
+        If the engine fails, as on a card that is too small, this notes a "skipped" finding and returns none.
+        """
         self._report("Speaking without quantisation or a faster flow.")
         config = self._config.model_copy(update={"quantization": None, "flow": "exact", "max_num_seqs": 1})
         try:

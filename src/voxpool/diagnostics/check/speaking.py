@@ -99,7 +99,10 @@ def save(folder: Path, name: str, sentences: list[Spoken]) -> None:
 
 
 async def _speak(engine: Engine, index: int) -> Spoken:
-    """Speak one sentence as the model draws it, with no retake or trimming that could hide a fault."""
+    """Speak a sentence as the model draws it, with no retake or trimming that could hide a fault.
+
+    `index` picks the sentence, going round, and the noise.
+    """
     text = SENTENCES[index % len(SENTENCES)]
     max_patches = math.ceil(1.25 * max(_LENGTHS) * estimate_seconds(text) / engine.model.patch_seconds)
     sequence = engine.sequence(text, Conditioning(), SamplingParams(), max_patches, noise_key(index))

@@ -116,7 +116,7 @@ def _to_tensor(latents: bytes) -> Tensor:
 
 
 def _judge_error(name: str, error: float, limit: float) -> Finding:
-    """Return whether a relative error is within its limit."""
+    """Return a finding that says whether a relative error is within its limit."""
     return judged(name, error <= limit, f"differs by {error:.2%}, of at most {limit:.1%}")
 
 

@@ -39,7 +39,7 @@ class Keyring:
             self._load(last_good, path)
 
     def find(self, sha256: str) -> Key | None:
-        """Return the key whose secret has this hash. On a server without keys, every client has `NO_KEY`."""
+        """Return the key whose secret has this hash, or None. On a server without keys, every client has `NO_KEY`."""
         return NO_KEY if self.is_open else self._by_hash.get(sha256)
 
     async def wait_until_revoked(self, key: Key) -> None:
@@ -48,7 +48,10 @@ class Keyring:
             await self._changed.wait()
 
     async def follow_file(self) -> None:
-        """Read the keys file every second, for as long as the task runs. Damage is logged once, and changes nothing."""
+        """Read the keys file every second and put its keys in force, for as long as the task runs.
+
+        Damage is logged once, and changes nothing. With no file, this returns at once.
+        """
         complaint = None
         while self._path:
             await asyncio.sleep(_POLL_SECONDS)

@@ -107,7 +107,10 @@ def find_key(keys: Sequence[Key], name: str) -> Key:
 
 
 def add_key(path: Path, name: str, scopes: Sequence[str] = ("speak", "voices"), **limits: Any) -> str:
-    """Add a key to the file, and return its secret, which is stored nowhere. `limits` are other fields of `Key`."""
+    """Add a key to the file, which is made if it is missing, and return its secret, which is stored nowhere.
+
+    `limits` are other fields of `Key`. A name that is taken, in any case of letters, is refused.
+    """
     secret = _new_secret()
     with _editing(path) as file:
         if any(key.name.lower() == name.lower() for key in file.keys):
@@ -141,7 +144,10 @@ def remove_key(path: Path, name: str) -> Key:
 
 
 def voice_owners(voices_dir: Path, key: str) -> dict[str, Path]:
-    """Return the folder of voices of each key that has had this name, by its account. An account finds only its own."""
+    """Return the folder of voices of each key that has had the name `key`, by its account, or raise a `ConfigError`.
+
+    `key` may also be an account, such as `alice+1f2e3d4c`, which finds only its own.
+    """
     owners = {}
     for folder in sorted((voices_dir / "keys").glob("*")):
         name, _, key_id = folder.name.partition("+")
@@ -185,7 +191,7 @@ def _checked_key(fields: dict[str, Any]) -> Key:
 
 
 def _next_number(file: _KeysFile) -> int:
-    """Return the first free number after the last that was given out.
+    """Return the first free number after the last that was given out, or else the lowest that is free.
 
     A running server may still count a removed key's streams under its number, so numbers are reused as late as can be.
     """
@@ -197,7 +203,10 @@ def _next_number(file: _KeysFile) -> int:
 
 @contextmanager
 def _editing(path: Path) -> Iterator[_KeysFile]:
-    """Give the file's contents to one editor at a time, and write them back if the block ends well."""
+    """Give the file's contents to one editor at a time, and write them back if the block ends well.
+
+    A file that is missing or empty starts with no keys, and one of an older version is written in the present one.
+    """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):

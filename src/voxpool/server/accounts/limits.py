@@ -52,7 +52,7 @@ class Limits:
         self._other_runs_characters: Counter[str] = Counter()  # By account.
 
     async def load(self) -> None:
-        """Read this month's characters, among them those of a front end that this one replaces."""
+        """Read this month's characters of other runs, and take over those of a front end that this one replaces."""
         rows = await self._read_other_runs()
         self._counters.characters.clear_router(self._column)
         keys = {key.account: key for key in self._keys.named}
@@ -74,7 +74,10 @@ class Limits:
                     logger.warning("%s Monthly limits go by what was last read.", error)
 
     def count_request(self, key: Key) -> None:
-        """Count a request for the next minute, or raise a `RateLimitError`. One that is refused here does not count."""
+        """Count a request for the next minute, if the key has such a limit, or raise a `RateLimitError`.
+
+        One that is refused here does not count.
+        """
         if key.requests_per_minute is None:
             return
         loop = asyncio.get_running_loop()

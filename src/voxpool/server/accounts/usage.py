@@ -56,7 +56,10 @@ class UsageRecorder:
         await asyncio.to_thread(self._database.close)
 
     async def write(self, with_open: bool = True) -> None:
-        """Write the records that have ended, and perhaps the open ones. After a failure, the next call tries again."""
+        """Write the records that have ended, and with `with_open` the open ones too.
+
+        A failure is logged and not raised, and the next call tries again.
+        """
         # A thread cannot be stopped, so a caller that is cancelled must leave the lock held until the write is over.
         await asyncio.shield(self._write(with_open))
 
@@ -77,7 +80,7 @@ class UsageRecorder:
                 logger.info("Usage is being written to %s again", self.path)
 
     def _encode_batches(self, with_open: bool) -> list[bytes]:
-        """Return all that is to be written. The ended records are kept until it has been."""
+        """Move the ended records into a batch that is kept until it is written, and return every batch to write."""
         if self._ended:
             self._unwritten.append(msgspec.json.encode(self._ended))
             self._ended = []

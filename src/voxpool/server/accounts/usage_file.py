@@ -83,9 +83,9 @@ ON CONFLICT (id) DO UPDATE SET
 
 
 def open_for_writing(path: Path) -> sqlite3.Connection:
-    """Open this server's usage file, or make it. A new path with no extension is taken for a folder.
+    """Open this server's usage file, or make it. In a folder, that is the file named after this machine.
 
-    Any one thread at a time may use the connection.
+    A new path with no extension is taken for a folder. Any one thread at a time may use the connection.
     """
     with _explaining_errors(path):
         is_shared = path.is_dir() or not (path.suffix or path.exists())
@@ -147,7 +147,10 @@ def read_characters(path: Path, since: date) -> list[tuple[str, str, int]]:
 
 
 def _query_all(path: Path, query: str, parameters: list[str]) -> Iterator[Any]:
-    """Give the rows that a query finds in the usage file, or in every file of a folder."""
+    """Give the rows that a query finds in the usage file, or in every file of a folder.
+
+    A file that is missing or cannot be used raises a `ConfigError`.
+    """
     with _explaining_errors(path):
         if not path.exists():
             raise ConfigError(f"There is no usage file {path}. A server with --keys-file or --usage-db writes one.")

@@ -55,7 +55,10 @@ class _FrontEnd:
         self._server = DrainingServer(self._service)
 
     async def serve(self) -> None:
-        """Serve until the server has drained, and send the supervisor signs of life meanwhile."""
+        """Serve until the server has drained, and send the supervisor signs of life meanwhile.
+
+        If the engine cannot start, the supervisor is told why.
+        """
         self._send(protocol.Joined())
         serving = asyncio.create_task(self._server.serve([self._listener]))
         while not serving.done():

@@ -24,7 +24,7 @@ _FRONT_ENDS_PER_GPU = 2
 
 
 def configure_logging(settings: Settings) -> None:
-    """Set up the log of a server's process."""
+    """Set up the log of a server's process, and pass its format on to child processes through the environment."""
     log_to_stderr(settings.log_format)
     os.environ["VOXPOOL_LOG_FORMAT"] = settings.log_format  # The workers write to the same stream.
     logger.setLevel(settings.log_level.upper())
@@ -68,7 +68,7 @@ def default_front_ends(devices: list[str], cores: int) -> int:
 
 
 def _count_front_ends(settings: Settings, devices: list[str]) -> int:
-    """Return how many front ends to run."""
+    """Return how many front ends to run. On Windows that is one, with a warning if more were asked for."""
     if CAN_PASS_DESCRIPTORS:
         return settings.frontends or default_front_ends(devices, count_cores())
     if settings.frontends and settings.frontends > 1:
@@ -77,7 +77,7 @@ def _count_front_ends(settings: Settings, devices: list[str]) -> int:
 
 
 def _find_gpus(devices: list[str]) -> list[str]:
-    """Replace "auto" and "all" with NVIDIA's GPUs, if the machine has any."""
+    """Replace "all" with NVIDIA's GPUs and "auto" with the first of them, if the machine has any."""
     if devices not in (["auto"], ["all"]):
         return devices
     gpus = [f"cuda:{index}" for index in range(count_gpus())]

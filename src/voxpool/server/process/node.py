@@ -140,6 +140,7 @@ class _FrontEnd(RestartedProcess):
 
     @property
     def name(self) -> str:
+        """How the log begins a sentence about it."""
         return f"Front end {self._index}"
 
     def metrics(self) -> Counts:
@@ -156,6 +157,7 @@ class _FrontEnd(RestartedProcess):
                     self._metrics = decode_counts(reply)
 
     async def run_once(self) -> Exception:
+        """Run one process, and return why it ended. While the server is stopping, none is started."""
         self._has_served = False
         if self._node.num_stop_signals:
             return WorkerDiedError("the server is stopping")
@@ -168,6 +170,7 @@ class _FrontEnd(RestartedProcess):
             self._detach()
 
     def on_message(self, message: protocol.Message) -> None:
+        """Attach a process that has joined, answer its scrape, or pass its message on to the workers' supervisor."""
         if isinstance(message, protocol.Joined):
             self._attach()
         elif isinstance(message, protocol.GetMetrics):
@@ -178,20 +181,22 @@ class _FrontEnd(RestartedProcess):
             self._node.supervisor.on_router_message(self._serial, message)
 
     def wants_restart(self, error: Exception) -> bool:
-        """A front end is replaced unless the server is stopping. If the model's files are at fault, the server ends."""
+        """True unless the server is stopping. An error that is no death, as of the model's files, is raised."""
         if not isinstance(error, WorkerDiedError):
             raise error
         return not self._node.num_stop_signals
 
     def was_healthy(self) -> bool:
+        """True if the process that just ended had joined."""
         return self._has_served
 
     def on_death(self, cause: str, verdict: str | None) -> None:
+        """End the server, by raising, if this front end will not be restarted."""
         if verdict:
             raise WorkerDiedError(f"{cause} {verdict}")
 
     def _attach(self) -> None:
-        """Tell a process that has just joined what it has missed."""
+        """Connect a process that has just joined to the workers, watch its heartbeat, and pass on any stop signal."""
         self.is_attached = True
         self._has_served = True
         self._set_timeout(self._node.settings.worker_timeout or _FROZEN_SECONDS)

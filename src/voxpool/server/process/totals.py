@@ -64,6 +64,7 @@ class CountsCollector(Collector):
         self._counts = counts
 
     def collect(self) -> Iterable[Metric]:
+        """Give each metric with its samples."""
         for name, family in self._counts.items():
             metric = Metric(name, family.documentation, family.type)
             for (sample, labels), value in family.values.items():

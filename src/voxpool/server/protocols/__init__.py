@@ -30,7 +30,7 @@ def protocol_of(client: Client) -> Protocol:
 
 
 def failure_response(failure: Failure, client: Client) -> Response:
-    """Return an error in the shape of the request's protocol."""
+    """Return an error in the shape of the request's protocol, which may also change its status."""
     status, body = protocol_of(client).error_answer(failure, client)
     headers = dict(failure.headers or {})
     if failure.retry_after:

@@ -45,7 +45,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read_fields(cls, fields: object) -> object:
-        """Drop the fields that are null or unknown, after refusing any that is a slip."""
+        """Drop the fields that are null or unknown, after refusing any that is a misspelling of a known one."""
         if not isinstance(fields, dict):
             return fields
         known = _wire_names(cls)
@@ -106,7 +106,10 @@ def build_request(
 
 
 def refuse_slips(unknown: Iterable[str], known: frozenset[str]) -> None:
-    """Refuse the first unknown field that is meant as one of the known ones, and name the right spelling."""
+    """Refuse the first unknown field that is meant as one of the known ones, and name the right spelling.
+
+    Only the first 64 are looked at.
+    """
     for name in itertools.islice(unknown, _MAX_UNKNOWN_FIELDS_CHECKED):
         meant = _field_meant_by(name, known) if len(name) <= _LONGEST_FIELD_NAME else None
         if meant:
@@ -121,7 +124,10 @@ def _wire_names(model: type[BaseModel]) -> frozenset[str]:
 
 @lru_cache(maxsize=1024)
 def _field_meant_by(name: str, known: frozenset[str]) -> str | None:
-    """Return the known field that an unknown name is a misspelling of, if there is one."""
+    """Return the known field that an unknown name is a misspelling of, if there is one.
+
+    Any name that starts with `lora` or `adapter` means `lora_name`.
+    """
     name = name.lower()
     if "lora_name" in known and name.startswith(("lora", "adapter")):
         return "lora_name"

@@ -37,7 +37,11 @@ class HeldBytes:
         self.resize(self.size + size)
 
     def resize(self, size: int) -> None:
-        """Hold this many bytes from now on, or raise an `OverloadedError` if there is no room for them."""
+        """Hold this many bytes from now on, or raise an `OverloadedError` if there is no room for them.
+
+        Only what is over 64 KiB counts, and that is refused while the model loads. Past 4 KiB, it also sets the
+        client's `has_sent_much`.
+        """
         client = self._client
         more = max(0, size - _SMALL_BYTES) - self._counted
         if more:
@@ -103,7 +107,10 @@ class BodyReader:
         self._has_more_body = True
 
     async def __call__(self) -> Message:
-        """Return the client's next message, once its bytes have been held against the limits."""
+        """Return the client's next message, once its bytes have been held against the limits.
+
+        A form comes in small slices. A call after the end of the body releases up to 2 MiB of what is held.
+        """
         if self._unread_form:
             await asyncio.sleep(0)
             return self._next_slice_of_form()
@@ -126,7 +133,7 @@ class BodyReader:
         return {"type": "http.request", "body": piece, "more_body": self._has_more_body or bool(self._unread_form)}
 
     def _count(self, body: bytes) -> None:
-        """Hold a piece of the body against the limits. FastAPI lets only an `HTTPException` out of reading a body."""
+        """Hold a piece of the body against the limits, or refuse it with the only error that FastAPI lets through."""
         if self.held.size + len(body) > self._max_bytes:
             raise body_too_large(self._max_bytes)
         try:

@@ -47,7 +47,10 @@ class ConnectionTable:
         self.idle: dict[Connection, None] = {}  # Those with no request, the oldest first.
 
     def make_room(self) -> None:
-        """Drop the connection that has been idle longest, if too few files are left for workers and voices."""
+        """Drop the connection that has been idle longest, if too few files are left for workers and voices.
+
+        That may be the one which has just opened.
+        """
         files = file_limit()
         if files and self.num_open > files - max(min(128, files // 2), files // 4):
             next(iter(self.idle)).refuse(503, "The server has too many connections for its limit on open files.")
@@ -101,7 +104,7 @@ class Connection(asyncio.Protocol):
             self._socket.resume_reading()
 
     def end_request(self) -> None:
-        """Note that the app has finished with a request."""
+        """Note that the app has finished with a request. With none left, the connection is idle and may be dropped."""
         self._num_requests -= 1
         if not self._num_requests and not self.is_closing():
             self._table.idle[self] = None
@@ -109,7 +112,11 @@ class Connection(asyncio.Protocol):
                 self._start_head_timer()
 
     def ping(self) -> "asyncio.Future[None]":
-        """Return a future that is done when a WebSocket's client has read all that was sent so far, or has gone."""
+        """Ping a WebSocket's client, and return a future that is done when it has answered or has gone.
+
+        By then it has read all that was sent before the ping. While one ping is unanswered, this returns its future and
+        sends no other.
+        """
         if self._pong is None:
             self._pong = self._loop.create_future()
             if self.is_closing():
@@ -130,7 +137,10 @@ class Connection(asyncio.Protocol):
     # As the socket's protocol:
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        """Start uvicorn's protocol, and count the connection as idle until its first request."""
+        """Start uvicorn's protocol, and count the connection as idle until its first request.
+
+        If too many are open, the oldest idle one is dropped.
+        """
         self._socket = cast(asyncio.Transport, transport)
         self.write = self._socket.write
         self.is_closing = self._socket.is_closing
@@ -154,7 +164,10 @@ class Connection(asyncio.Protocol):
         self.on_bytes = None
 
     def data_received(self, data: bytes) -> None:
-        """Take bytes from the socket, and hand on as many as one turn allows."""
+        """Take bytes from the socket, and hand on as many as one turn allows.
+
+        They are dropped after `discard_rest`. If `on_bytes` refuses them, the WebSocket is closed.
+        """
         if self._is_discarding:
             return
         if not self._num_requests:
@@ -200,7 +213,7 @@ class Connection(asyncio.Protocol):
             self._hand_on_soon()
 
     def close(self) -> None:
-        """Close the socket. A client that is still sending gets time to finish, or a reset would wipe its answer."""
+        """Close the socket, or after `discard_rest` only its sending side, as a reset would wipe the answer."""
         if self._is_discarding and not self.is_closing():
             self._socket.write_eof()
         else:
@@ -222,7 +235,10 @@ class Connection(asyncio.Protocol):
         return True
 
     def _hand_on(self) -> None:
-        """Give the parser one turn's worth of what has been read, unless the client is past a limit."""
+        """Give the parser one turn's worth of what has been read, and pause the socket until the rest has had its turn.
+
+        A client that is past a limit on its head, its pipelined requests or its unread bytes is disconnected.
+        """
         self._is_turn_due = False
         if self._is_too_far_ahead():
             self.refuse(431, f"The request's address and headers are over the limit of {MAX_HEAD_BYTES} bytes.")

@@ -69,14 +69,14 @@ class _IncomingText:
         self._changed.set()
 
     def refuse(self, make_error: Callable[[], Exception] | None = None) -> None:
-        """Drop the text and all that follows. Whoever reads `pieces` gets the error that `make_error` returns."""
+        """Drop the unread text and all that follows. With `make_error`, whoever reads `pieces` gets its error."""
         self.is_refused = True
         self._refusal = self._refusal or make_error
         self._unread = []
         self._changed.set()
 
     async def pieces(self) -> AsyncIterator[str]:
-        """Give the text as it arrives. Pieces that have piled up are joined."""
+        """Give the text and each `FLUSH` as they arrive, joining pieces that have piled up. A refusal is raised."""
         while self._refusal is None:
             if self._unread:
                 unread = self._unread
@@ -114,7 +114,7 @@ class Conversation:
         incoming.add(text)
 
     def flush(self) -> None:
-        """Have the text so far spoken now, without ending its utterance."""
+        """Have the open utterance's text so far spoken now, without ending it. With none open, this does nothing."""
         if self._texts and not self._texts[-1].is_complete.is_set():
             self._texts[-1].flush()
 
@@ -139,7 +139,7 @@ class Conversation:
         return self._texts[-1]
 
     async def _speak_all(self) -> None:
-        """Speak the utterances in turn, until none is left."""
+        """Speak the utterances in turn, until none is left. One that fails is done only once its text has ended."""
         with suppress(WebSocketDisconnect):  # The loop that reads the socket hears of that too.
             while self._texts:
                 incoming = self._texts[0]
@@ -153,7 +153,10 @@ class Conversation:
                 await incoming.listener.done(utterance)
 
     async def _speak_and_log(self, incoming: _IncomingText, utterance: Utterance) -> Failure | None:
-        """Speak one utterance, and give it a line in the log as a request gets. Return its failure, if it has one."""
+        """Speak one utterance, and give it a line in the log as a request gets. Return its failure, if it has one.
+
+        An empty one succeeds without the engine. During a shutdown, every one is refused.
+        """
         client = self._client
         record = utterance.record
         client.service.num_live_requests += 1

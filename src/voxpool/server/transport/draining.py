@@ -58,7 +58,10 @@ class DrainingServer(uvicorn.Server):
         self.drain()
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        """Serve until the server has drained, or the model has failed to start."""
+        """Serve until the server has drained, or the model has failed to start.
+
+        This also tunes the whole process's garbage collector and thread switching.
+        """
         sys.setswitchinterval(0.001)  # The event loop waits this long for a busy thread, after each system call.
         gc.freeze()  # A full collection over all that has been imported would hold every stream up.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -56,6 +56,7 @@ class Observer:
             exchange.close()
             inflight.dec()
             self._record(client, scope.get("method", "GET"), exchange.status or CLIENT_LEFT, began)
+            client.utterance = None  # Each refers to the other, and the cycle would keep both in memory.
 
     def _route_of(self, path: str) -> str:
         """Return the name of a path's route. Metrics and the log have only that, so no client can forge a label."""
@@ -64,11 +65,15 @@ class Observer:
         return next((name for pattern, name in self._patterns if pattern.match(path)), "other")
 
     async def _run_app(self, client: Client, scope: Scope, exchange: "_Exchange") -> None:
-        """Run the request, and leave the status under which it counts in `exchange`."""
+        """Run the request, and leave the status under which it counts in `exchange`.
+
+        An error or a stalled body is answered if the answer has not begun. Otherwise it is raised, so that the
+        connection is cut.
+        """
         try:
             await self._app(scope, exchange.receive, exchange.send)
         except ResponseAborted as aborted:
-            exchange.abort(500, "it failed after audio had started")
+            exchange.note_aborted(500, "it failed after audio had started")
             client.report_failure(aborted.__cause__ or aborted)
             raise
         except ClientDisconnect:
@@ -79,9 +84,9 @@ class Observer:
                 failure = Failure(408, f"The body stopped arriving for {timeout:g} s (client_timeout).")
                 return await failure_response(failure, client)(scope, exchange.receive, exchange.send)
             if exchange.has_stalled:
-                exchange.abort(CLIENT_LEFT, f"the client read nothing for {timeout:g} s (client_timeout)")
+                exchange.note_aborted(CLIENT_LEFT, f"the client read nothing for {timeout:g} s (client_timeout)")
             elif self._service.draining:
-                exchange.abort(500, "the server is shutting down")
+                exchange.note_aborted(500, "the server is shutting down")
             else:
                 raise
             raise ResponseAborted from None
@@ -105,7 +110,6 @@ class Observer:
         level = logging.DEBUG if route in _POLLED_ROUTES else logging.INFO
         if logger.isEnabledFor(level):
             client.log(level, f"{method} {route} {status}", began, _log_fields(client, method, status))
-        client.utterance = None  # Each refers to the other.
 
 
 def _log_fields(client: Client, method: str, status: int) -> dict[str, object]:
@@ -164,7 +168,7 @@ class _Exchange:
         finally:
             self._blocked_since = None
 
-    def abort(self, status: int, reason: str) -> None:
+    def note_aborted(self, status: int, reason: str) -> None:
         """Log that the answer was cut off, and have the request count under this status."""
         self.status = status
         logger.warning("Aborted request %s: %s", self._client.server_id, reason)
@@ -176,7 +180,10 @@ class _Exchange:
             self._connection.end_request()
 
     def _start_answer(self, message: Message) -> None:
-        """Note an answer's status, and add our own headers to it."""
+        """Note an answer's status, and add our own headers to it.
+
+        If the request's body has not all been read, the rest is thrown away and the connection closes after the answer.
+        """
         client = self._client
         self.status = message.get("status", 101)
         headers = list(message.get("headers", ()))
@@ -209,7 +216,10 @@ class Gate:
         self._settings = service.settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Refuse one request, or pass it on with its key known and its body held to the limits."""
+        """Refuse one request, or pass it on with its key known and its body held to the limits.
+
+        Probes and the pages' own files pass unchecked.
+        """
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         service = self._service
@@ -252,7 +262,7 @@ class Gate:
             raise body_too_large(self._settings.max_body_bytes)
 
     def _find_key(self, client: Client, scope: Scope) -> Key:
-        """Return the key whose secret the request has, wherever its protocol puts that."""
+        """Return the key whose secret the request has, wherever its protocol puts that, or refuse it with 401."""
         secret = protocol_of(client).find_secret(HTTPConnection(scope))
         key = self._service.keys.find(digest(secret.strip().encode("latin-1", "replace")))
         if key is None:

@@ -75,7 +75,10 @@ class StreamResponse(Response):
         return b""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Speak and send, until the speech ends or the client leaves."""
+        """Speak and send, until the speech ends or the client leaves.
+
+        An error before the first audio is raised as it is, and a later one as `ResponseAborted`.
+        """
         try:
             await unless_left(until_disconnect(receive), self._speak(send))
         except ClientDisconnect:
@@ -109,7 +112,7 @@ class StreamResponse(Response):
                 await self._send_piece(send, self.ending(), is_last=True)
 
     async def _send_piece(self, send: Send, body: bytes, *, is_last: bool = False) -> None:
-        """Send a piece of the body, after the headers if it is the first."""
+        """Send a piece of the body, after the headers if it is the first. Skip an empty one, unless it is the last."""
         if not body and not is_last:
             return
         if not self._has_started:
@@ -125,7 +128,7 @@ class FileResponse(StreamResponse):
     """
 
     def blocks(self, file: IO[bytes], size: int) -> Iterator[bytes]:
-        """Give the body in pieces. Headers may be set until the first is given."""
+        """Set `Content-Length`, and give the body in pieces. Headers may be set until the first is given."""
         self.headers["Content-Length"] = str(size)
         yield from iter(lambda: file.read(_BLOCK_BYTES), b"")
 
@@ -151,7 +154,10 @@ class FileResponse(StreamResponse):
             await self._send_piece(send, b"", is_last=True)
 
     def _describe_ending(self) -> None:
-        """Put the finish reason and the doubts in the headers. Their words are left out, as proxies log headers."""
+        """Put the finish reason, the number of doubts and the times of the first 50 in the headers.
+
+        Their words are left out, as proxies log headers.
+        """
         doubts = self.utterance.doubts
         self.headers["X-Finish-Reason"] = str(self.utterance.finish_reason)
         self.headers["X-Doubt-Count"] = str(len(doubts))

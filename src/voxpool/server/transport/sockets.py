@@ -64,11 +64,17 @@ class SocketSession(ABC):
         await self.socket.send_text(json.dumps(message))
 
     async def unless_client_left(self, work: Awaitable[T]) -> T:
-        """Wait for slow work in `on_message`, and give it up if the client goes. No message is read meanwhile."""
+        """Wait for slow work in `on_message`, or cancel it and raise `ClientDisconnect` if the client goes.
+
+        No message is read meanwhile. Under a launcher other than `voxpool serve`, the work always runs to its end.
+        """
         return await (unless_left(self._connection.lost.wait(), work) if self._connection else work)
 
     async def serve(self) -> None:
-        """Accept the socket, or refuse it with an HTTP error, and read its messages until either side closes it."""
+        """Accept the socket, or refuse it with an HTTP error, and read its messages until either side closes it.
+
+        It is also closed when its key is revoked. All its speech is cancelled at the end.
+        """
         client = self.client
         with client.open_socket(), suppress(WebSocketDisconnect):
             if self.prepares_word_times:
@@ -76,7 +82,7 @@ class SocketSession(ABC):
             try:
                 await self._accept()
                 closing = await unless_left(client.service.keys.wait_until_revoked(client.key), self._read_messages())
-            except ClientDisconnect:
+            except ClientDisconnect:  # Here `unless_left` raises it for a key that was revoked.
                 closing = CloseSocket(status.WS_1008_POLICY_VIOLATION, "The key has been removed.")
             finally:
                 if self._connection:
@@ -87,7 +93,10 @@ class SocketSession(ABC):
                 await self.socket.close(closing.code, closing.reason)
 
     async def _prepare_word_times(self) -> None:
-        """Pipecat connects before it has text, and waits 10 s for that, but only 3 s for a reply's first audio."""
+        """Wait up to 5 s for the engine to be ready to time words.
+
+        Pipecat connects before it has text and allows that 10 s, but allows a reply's first audio only 3 s.
+        """
         await asyncio.wait([self.client.service.prepare_word_times()], timeout=_LONGEST_HANDSHAKE_SECONDS)
 
     async def _accept(self) -> None:
@@ -110,7 +119,10 @@ class SocketSession(ABC):
             return None
 
     async def _read_message(self) -> None:
-        """Wait for one message and handle it. Nothing of it stays in memory afterwards."""
+        """Wait for one message, bring the client's key up to date, and handle the message.
+
+        An error goes to `on_failure`. Nothing of the message stays in memory afterwards.
+        """
         frame = await self.socket.receive()
         if frame["type"] != "websocket.receive":
             raise WebSocketDisconnect
@@ -127,7 +139,7 @@ class SocketSession(ABC):
         self._held.resize(self._held.size - len(data))
 
     async def _check_limits(self, data: bytes) -> None:
-        """Close the socket for a message that is too large, too dear to parse, or that there is no room for."""
+        """Hold a message's bytes, or raise `CloseSocket` if it is too large, too dear to parse or has no room."""
         limit = self.client.service.settings.max_body_bytes
         if len(data) > limit:
             raise CloseSocket(status.WS_1009_MESSAGE_TOO_BIG, f"The message is over {limit} bytes (max_body_bytes).")

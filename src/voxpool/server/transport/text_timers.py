@@ -23,7 +23,10 @@ class TextTimers:
         self._timers: list[asyncio.TimerHandle] = []
 
     def restart(self, latest_text: str, delay: float) -> None:
-        """Wait `delay` seconds for the text that follows. With no delay, a finished sentence is spoken at once."""
+        """Start both waits anew: `delay` seconds until the flush, but at least 0.25, and `timeout` until `on_timeout`.
+
+        With no delay, a `latest_text` that ends a sentence is flushed at once.
+        """
         self.stop()
         if not delay and _ENDS_SENTENCE.search(latest_text[-16:]):
             self._conversation.flush()

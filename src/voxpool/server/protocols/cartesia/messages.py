@@ -13,9 +13,9 @@ _CHUNK_BYTES = 1 << 15  # Clients limit the size of a message or a line, some to
 
 
 def error_answer(failure: Failure, client: Client) -> tuple[int, Message]:
-    """Return an error's status and body, in Cartesia's shape."""
+    """Return an error's status and body, in Cartesia's shape. A 422 becomes a 400."""
     status = 400 if failure.status == 422 else failure.status
-    code = "voice_not_found" if failure.param == "voice" and not failure.problems else failure.code
+    code = "voice_not_found" if failure.is_unknown_voice else failure.code
     title = HTTPStatus(status).phrase
     return status, {"error_code": code, "title": title, "message": failure.message, "request_id": client.request_id}
 

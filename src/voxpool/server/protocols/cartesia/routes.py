@@ -115,7 +115,7 @@ async def page_of_voices(
     q: Name = "",
     is_owner: bool | None = None,
 ) -> VoicePage:
-    """List the saved and built-in voices, by name."""
+    """List a page of the saved and built-in voices whose names hold `q`, by name."""
     voices = [
         voice
         for _, voice in sorted((await _voices_by_name(request)).items())

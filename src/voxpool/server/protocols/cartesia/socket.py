@@ -68,7 +68,10 @@ class _Session(SocketSession):
         self.contexts: dict[str | None, _Context] = {}
 
     async def on_message(self, data: bytes) -> None:
-        """Add to a context or cancel it. A message that is refused ends its context."""
+        """Add to a context, which is opened if it is new, or cancel it.
+
+        A message that is refused cancels its context, for which the client gets `error` and `done`.
+        """
         try:
             fields = from_json(data)
             address = _Address.model_validate(fields)
@@ -98,7 +101,7 @@ class _Session(SocketSession):
         await self.send(error_message(failure, self.client, context_id, done=False))
 
     def _add(self, context_id: str | None, given: _Input) -> None:
-        """Pass a message to its context, and open that if it is new."""
+        """Pass a message to its context, and open that if it is new. Too many contexts raise an `OverloadedError`."""
         if context_id not in self.contexts:
             if len(self.contexts) >= _MAX_CONTEXTS:
                 raise OverloadedError(f"{_MAX_CONTEXTS} contexts are open on this connection, which is the limit.")
@@ -130,7 +133,11 @@ class _Context:
         self._timers = TextTimers(self._conversation, session.client.service.settings.client_timeout, self._end)
 
     def add(self, given: _Input) -> None:
-        """Take a message's text, and flush or end the context as the message says."""
+        """Take a message's text, and flush or end the context as the message says.
+
+        After the end, a message begins a new text with its own options. Too many waiting flushes raise an
+        `OverloadedError`.
+        """
         if len(self._conversation) > MAX_WAITING_UTTERANCES:
             raise OverloadedError(f"Over {MAX_WAITING_UTTERANCES} flushes are waiting.")
         if self._has_ended:  # Its id is used again while it is still being spoken.

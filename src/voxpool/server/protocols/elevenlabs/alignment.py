@@ -32,7 +32,7 @@ class CharacterTimer:
         self._latest = Character(" ", 0, 0)
 
     def add(self, words: Iterable[Word]) -> None:
-        """Time the characters of the next words."""
+        """Time the characters of the next words, with a space after each word unless its script has none."""
         for word in words:
             step = (word.end - word.start) / max(1, len(word.text))
             for index, text in enumerate(word.text):
@@ -47,13 +47,16 @@ class CharacterTimer:
             self._append(Character(" ", self._latest.end, self._latest.end))
 
     def take(self) -> list[Character]:
-        """Return the characters that have not been taken yet."""
+        """Remove and return the characters that are waiting."""
         unsent = self._unsent
         self._unsent = []
         return unsent
 
     def pair_with(self, audio: bytes) -> Iterator[tuple[str, list[Character]]]:
-        """Cut audio into pieces for messages, in base64. The first piece has the characters that are waiting."""
+        """Cut audio into pieces for messages, in base64. The first piece takes the characters that are waiting.
+
+        With no audio there is no piece, and they go on waiting.
+        """
         for start in range(0, len(audio), _PIECE_BYTES):
             yield base64.b64encode(audio[start : start + _PIECE_BYTES]).decode(), self.take()
 
@@ -64,7 +67,10 @@ class CharacterTimer:
 
 
 def http_alignment(characters: list[Character]) -> dict[str, object]:
-    """Return the fields in which the HTTP routes time characters: in seconds from the start of the speech."""
+    """Return the fields in which the HTTP routes time characters: in seconds from the start of the speech.
+
+    With no characters, the fields are null.
+    """
     alignment = {
         "characters": [character.text for character in characters],
         "character_start_times_seconds": [character.start / 1000 for character in characters],
@@ -74,7 +80,10 @@ def http_alignment(characters: list[Character]) -> dict[str, object]:
 
 
 def socket_alignment(characters: list[Character], origin: int) -> dict[str, object]:
-    """Return the fields in which the WebSockets time characters: in milliseconds after `origin`."""
+    """Return the fields in which the WebSockets time characters: in milliseconds after `origin`.
+
+    With no characters, the fields are null.
+    """
     alignment = {
         "chars": [character.text for character in characters],
         "charStartTimesMs": [character.start - origin for character in characters],

@@ -71,7 +71,10 @@ class ElevenLabsOptions(SpeechBody):
         raise ValueError("On this route, the query's output_format sets the format and the sample rate")
 
     def chosen_options(self, *, timestamps: bool) -> SpeechOptions:
-        """Return the options, with ElevenLabs' names for the speed, the language and normalizing applied."""
+        """Return the options, with ElevenLabs' names for the speed, the language and normalizing applied.
+
+        An unknown `language_code` is refused.
+        """
         return self.options(
             speed=self.voice_settings.speed or self.speed,
             language=checked_language(self.language_code) or self.language,
@@ -114,11 +117,11 @@ def voice_name_of(voice_id: str) -> str:
 
 def error_code(failure: Failure) -> str:
     """Return the word that ElevenLabs' clients test for a failure's cause."""
-    return "voice_not_found" if failure.param == "voice" and not failure.problems else failure.code
+    return "voice_not_found" if failure.is_unknown_voice else failure.code
 
 
 def error_answer(failure: Failure, client: Client) -> tuple[int, dict[str, object]]:
-    """Return an error's status and body, in ElevenLabs' shape."""
+    """Return an error's status and body, in ElevenLabs' shape. An unknown voice is a 404."""
     if failure.problems:
         return failure.status, {"detail": failure.problems}
     code = error_code(failure)

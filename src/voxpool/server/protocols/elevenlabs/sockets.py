@@ -78,7 +78,7 @@ class _Session(SocketSession):
         self._defaults = self.query.model_dump(include={"language_code", "apply_text_normalization", "seed"})
 
     async def on_failure(self, failure: Failure) -> None:
-        """Close the socket, as ElevenLabs does. Text that followed a refused message would have the wrong options."""
+        """Send the error, and close the socket as ElevenLabs does: text that followed would have the wrong options."""
         await self.send_error(failure, None)
         raise _closing_for(failure)
 
@@ -109,7 +109,7 @@ class _Session(SocketSession):
         return _Input.model_validate(fields | defaults)
 
     def _open_context(self, first: _Input) -> "_Context":
-        """Return a new context with the options of its first message."""
+        """Add a context with the options of its first message, and return it. Too many raise an `OverloadedError`."""
         if len(self.contexts) >= _MAX_CONTEXTS:
             raise OverloadedError(f"{_MAX_CONTEXTS} contexts are open on this connection, which is the limit.")
         context = _Context(self, first.context_id, first.chosen_options(timestamps=first.timestamps))
@@ -148,7 +148,10 @@ class _MultiSession(_Session):
     """The socket `multi-stream-input`. Its contexts are spoken at once, and an empty text only keeps one open."""
 
     async def on_message(self, data: bytes) -> None:
-        """Open, add to or close the context that the message names, or close the socket."""
+        """Open, add to or close the context that the message names, or close the socket.
+
+        Only a message with text opens a context. Closing one lets its speech finish, and closing it again cancels that.
+        """
         given = self._parse(data)
         named = [context for context in self.contexts if context.id == given.context_id]
         context = next((context for context in named if not context.has_ended), None)
@@ -198,7 +201,10 @@ class _Context:
         self._origin = 0  # The millisecond that the next message's times count from.
 
     def add(self, given: _Input) -> None:
-        """Take a message's text and its flush. The space with which clients open a context begins no speech."""
+        """Take a message's text and its flush, and restart the timers. Once the text has ended, this does nothing.
+
+        The space with which clients open a context begins no speech.
+        """
         if self.has_ended:
             return
         text = given.text or ""
@@ -218,7 +224,7 @@ class _Context:
             self._conversation.end_utterance()
 
     async def cancel(self) -> None:
-        """Stop speaking at once."""
+        """Stop speaking at once, and leave the session without a final message."""
         self.has_ended = True
         self._timers.stop()
         await self._conversation.cancel()
@@ -255,7 +261,7 @@ class _Context:
         await self._session.send_error(failure, self.id)
 
     async def done(self, utterance: Utterance) -> None:
-        """Send the final message, with the finish reason and the doubts."""
+        """Send the final message, with the finish reason and the doubts, and leave the session."""
         try:
             await self._send({"audio": None, "isFinal": True, **utterance.ending_fields()})
         finally:
@@ -267,7 +273,7 @@ class _Context:
             await self._send_piece(audio_base64, characters)
 
     async def _send_piece(self, audio_base64: str | None, characters: list[Character]) -> None:
-        """Send one message with audio, with characters or with both.
+        """Send one message with audio, characters or both, if there is any. Without `sends_times` it has no characters.
 
         With `sync_alignment`, times count from the context's start, as LiveKit reads them. Without it they count from
         the end of the last character that was sent, as Pipecat does.

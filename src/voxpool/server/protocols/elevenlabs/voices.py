@@ -84,7 +84,7 @@ async def add_voice(
     remove_background_noise: Annotated[bool, Form(description="Take steady noise out of the clip.")] = False,
     replace: Annotated[bool, Form(description="Replace another voice that has this name.")] = False,
 ) -> AddedVoice:
-    """Save a voice from a clip."""
+    """Save a voice from a clip. Of several files, only the largest is used."""
     refuse_slips((field for field in await request.form() if field not in _FORM_FIELDS), _FORM_FIELDS)
     clip = await max(files, key=lambda file: file.size or 0).read()
     saving = voices.save_voice(

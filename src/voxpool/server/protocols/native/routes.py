@@ -58,7 +58,10 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
 
 
 def _chosen_voice(body: GenerateRequest) -> VoiceChoice:
-    """Return the voice that a body names, or the clips that it brings."""
+    """Return the voice that a body names, the clips that it brings, or an empty `Conditioning` for neither.
+
+    Fields that do not go together are refused.
+    """
     prompt = _given_clip(body, "prompt")
     reference = _given_clip(body, "ref_audio")
     if prompt is not None and not (body.prompt_text or "").strip():
@@ -80,7 +83,7 @@ def _chosen_voice(body: GenerateRequest) -> VoiceChoice:
 
 
 def _given_clip(body: GenerateRequest, prefix: str) -> Voice | bytes | None:
-    """Return the audio file or the latents that are in the fields with this prefix."""
+    """Return the audio file as a `Voice`, or the latents as bytes, from the fields with this prefix, or else None."""
     audio_field = f"{prefix}_wav_base64"
     latents_field = f"{prefix}_latents_base64"
     audio = getattr(body, audio_field)

@@ -102,7 +102,10 @@ async def list_voices(request: Request) -> VoiceList:
 
 
 async def _check_voice_form(request: Request) -> None:
-    """Name the usual slips in a voice's form. Other unknown fields pass, as clients of other servers send their own."""
+    """Refuse a voice's form that has one of the usual mistakes, or nothing to make a voice from.
+
+    Other unknown fields pass, as clients of other servers send their own.
+    """
     form = await request.form()
     for slip, field in (("transcript", "ref_text"), ("description", "prompt")):
         if slip in form and field not in form:

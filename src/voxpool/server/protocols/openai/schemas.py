@@ -43,7 +43,10 @@ class OpenAIOptions(SpeechBody):
         return self.sample_rate or (_PCM_RATE if self.response_format == "pcm" else None)
 
     async def chosen_voice(self, client: Client) -> VoiceChoice:
-        """Return the clip if there is one, since OpenAI's clients cannot leave `voice` out, and otherwise the name."""
+        """Return the clip if there is one, and otherwise the voice's name or `default`.
+
+        A name beside a clip is ignored, since OpenAI's clients cannot leave `voice` out.
+        """
         client.check_text_length(self.ref_text)
         clip = self.ref_audio
         if clip:
@@ -53,7 +56,11 @@ class OpenAIOptions(SpeechBody):
         return (self.voice.id if isinstance(self.voice, VoiceId) else self.voice) or "default"
 
     async def chosen_options(self, client: Client) -> SpeechOptions:
-        """Return the options, with the adapter that `model` names, and only instructions that the model can follow."""
+        """Return the options. Without a `lora_name`, a `model` that names a registered adapter chooses that.
+
+        The stock instructions of openai-agents are dropped. Before VoxCPM2 all instructions are, with one warning in
+        the log.
+        """
         service = client.service
         service.check_loaded()
         adapter = self.lora_name
@@ -146,7 +153,7 @@ class OpenAIErrorBody(BaseModel):
 
 
 def error_answer(failure: Failure, client: Client) -> tuple[int, dict[str, object]]:
-    """Return an error's status and body, in OpenAI's shape."""
+    """Return an error's status and body, in OpenAI's shape. A 422 becomes a 400."""
     status = 400 if failure.status == 422 else failure.status
     if status >= 500:
         kind = "server_error"

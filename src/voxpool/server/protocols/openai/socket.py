@@ -86,7 +86,10 @@ class _Session(SocketSession):
         self._num_utterances = 0
 
     async def on_message(self, data: bytes) -> None:
-        """Apply a config, or add to, flush, end or cancel an utterance."""
+        """Apply a config, add to, flush, end or cancel an utterance, or close the socket.
+
+        It is also closed when too many utterances are waiting.
+        """
         message = parse_message(data)
         if isinstance(message, SessionConfig):
             await self._configure(message)
@@ -115,7 +118,7 @@ class _Session(SocketSession):
         await self._conversation.cancel()
 
     async def _configure(self, message: SessionConfig) -> None:
-        """Check all that can be checked before any text. A refused config leaves the last one in force."""
+        """Check a config, and put it in force for utterances that begin later. A refused one changes nothing."""
         client = self.client
         encoder = ResponseEncoder(client.service, message.response_format, message.requested_rate)
         options = await message.chosen_options(client)
