@@ -76,7 +76,7 @@ class LoRAConfig(BaseModel):
 
 
 def parse_devices(devices: Devices) -> list[str]:
-    """Return "cpu", "cuda:N", "xpu:N" or "mps" for each worker, or `["auto"]`, or `["all"]`."""
+    """Return "cpu", "cuda:N", "xpu:N" or "mps" for each worker, or `["all"]`, or by default `["auto"]`."""
     if devices is None:
         devices = []
     elif isinstance(devices, str):

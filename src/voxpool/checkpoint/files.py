@@ -18,7 +18,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def local_folder(model: str | os.PathLike[str]) -> Path | None:
-    """Return the folder that `model` names, or None if it is a hub id."""
+    """Return the folder that `model` names, or None if it is a hub id. Anything else is a `CheckpointError`."""
     if model == "demo":
         return DEMO
     path = Path(os.path.expanduser(model))
@@ -36,7 +36,7 @@ def local_folder(model: str | os.PathLike[str]) -> Path | None:
 def download(
     hub_id: str, revision: str | None = None, cache: str | os.PathLike[str] | None = None, offline: bool = False
 ) -> Path:
-    """Fetch a model from Hugging Face, with progress bars, unless it is in the hub's cache."""
+    """Return the folder of a model of Hugging Face. Its JSON files and weights are fetched unless they are cached."""
     from huggingface_hub import snapshot_download
 
     try:
@@ -96,7 +96,10 @@ def vae_file(folder: Path) -> Path:
 
 
 def fingerprint(folder: Path) -> str:
-    """Hash a model's files in a way that survives copying them. Of a large file it reads only 16 MiB."""
+    """Hash a model's config.json and weights, in a way that survives copying them.
+
+    Of a large file it samples only 16 MiB, so a change to a few of its tensors can go unnoticed.
+    """
     digest = hashlib.sha256()
     block_bytes = 1 << 16
     for path in (folder / "config.json", vae_file(folder), *weight_files(folder)):

@@ -111,7 +111,7 @@ class SharedCounters:
         self._loads[worker][:] = array.array("q", astuple(load))
 
     def clear_router(self, router: int) -> None:
-        """Give back all that one router held. Call it once its process has ended."""
+        """Give back all that one router held, but for its characters. Call it once its process has ended."""
         for tally in self._tallies:
             tally[router] = 0
         for counts in self._caller_counts:

@@ -137,7 +137,7 @@ def _no_fp8(name: str) -> ConfigError:
 
 
 def _mps_dtype(card: Card, config: EngineConfig, reasons: list[str]) -> DType:
-    """Return the dtype for Apple's GPU, and add to `reasons` why if it is not float32."""
+    """Return the dtype for Apple's GPU, or refuse bfloat16. If it chooses float16 itself, it adds why to `reasons`."""
     if config.dtype == "bfloat16":
         raise ConfigError('bfloat16 is reported to garble speech on MPS. Use dtype="auto", "float32" or "float16".')
     if config.dtype != "auto":
@@ -174,7 +174,7 @@ def _check_torch_build(machine: Machine, card: Card) -> None:
 
 
 def _nvidia_dtype(card: Card, config: EngineConfig, reasons: list[str]) -> DType:
-    """Return the dtype for an NVIDIA card, and add to `reasons` why if it is not bfloat16."""
+    """Return an NVIDIA card's dtype, or refuse one that it lacks. If it falls back, it adds why to `reasons`."""
     has_bfloat16 = card.capability >= AMPERE
     if config.dtype == "bfloat16" and not has_bfloat16:
         raise ConfigError(f'The {card.name} has no bfloat16. Use dtype="auto", "float16" or "float32".')
@@ -187,7 +187,7 @@ def _nvidia_dtype(card: Card, config: EngineConfig, reasons: list[str]) -> DType
 
 
 def _nvidia_kernels(machine: Machine, card: Card, config: EngineConfig, dtype: DType, reasons: list[str]) -> Kernels:
-    """Return the kernels for an NVIDIA card, and add to `reasons` why if they are not Triton's."""
+    """Return an NVIDIA card's kernels, or refuse any that cannot run. If it falls back, it adds why to `reasons`."""
     if config.kernels == "torch":
         return "torch"
     obstacle = machine.no_triton_because

@@ -101,7 +101,7 @@ class SequenceRequest(msgspec.Struct, frozen=True, array_like=True):
     caller: int = 0  # The caller's number.
 
     def positions(self, patch_bytes: int) -> list[Position]:
-        """Return everything that comes before the first generated patch."""
+        """Return everything that comes before the first generated patch: the reference, the text and the prompt."""
         reference = split_patches(self.reference, patch_bytes)
         opening: list[Position] = [REFERENCE_START, *reference, REFERENCE_END] if reference else []
         return [*opening, *self.tokens, AUDIO_START, *split_patches(self.prompt, patch_bytes)]

@@ -36,7 +36,11 @@ class AdapterRegistry:
         self._ids = itertools.count()
 
     async def add(self, name: str, files: AdapterFiles, version: str) -> None:
-        """Load an adapter on every worker that is ready, or on none of them, and give it its name."""
+        """Load an adapter on every worker that is ready, or on none of them, and give it its name.
+
+        A name that is taken is refused, unless there is a `version`. Then the same version is left alone, and any other
+        is replaced.
+        """
         if name in self.names:
             if not version:
                 raise InvalidRequestError(f"LoRA {name!r} is already registered.")
@@ -52,14 +56,14 @@ class AdapterRegistry:
             self.release(adapter, _WHILE_LOADING)
 
     def remove(self, name: str) -> None:
-        """Take a name away. Its adapter stays until every router has released it."""
+        """Take a name away, or refuse an unknown one. Its adapter stays until every router has released it."""
         if name not in self.names:
             raise InvalidRequestError(f"LoRA {name!r} is not registered.")
         del self.names[name]
         self._publish()
 
     async def load_all(self, worker: WorkerProcess) -> None:
-        """Give a new process every adapter, also those that are added meanwhile."""
+        """Give a new process every adapter, also those that are added meanwhile. One that it refuses is only logged."""
         sent: set[int] = set()
         while not sent.issuperset(self._entries):
             adapter = min(self._entries.keys() - sent)
@@ -75,7 +79,7 @@ class AdapterRegistry:
             self._entries[adapter].holders.update(routers)
 
     def release(self, adapter: int, holder: int) -> None:
-        """Note that a router no longer uses an adapter. If nothing else does, the workers drop it."""
+        """Note that a router no longer uses an adapter. If it has no name and no other user, the workers drop it."""
         if adapter not in self._entries:
             return
         holders = self._entries[adapter].holders

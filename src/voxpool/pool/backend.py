@@ -25,7 +25,7 @@ class Backend(ABC):
     @property
     @abstractmethod
     def on_cpu(self) -> bool:
-        """True if every worker runs on the CPU."""
+        """True if every worker runs on the CPU. It is known once the backend is ready."""
 
     @property
     @abstractmethod
@@ -53,13 +53,17 @@ class Backend(ABC):
 
     @abstractmethod
     def admit(self, priority: Priority, caller: int) -> Admission:
-        """Accept a whole request, or refuse it with an `OverloadedError`. Use the result in a `with` statement."""
+        """Accept a whole request, or refuse it with an `OverloadedError`. Use the result in a `with` statement.
+
+        Once the pool has ended, this raises `WorkerDiedError`.
+        """
 
     @abstractmethod
     def submit(self, request: SequenceRequest, adapter: AdapterHandle | None = None) -> PatchStream:
         """Start a sequence. The caller must read the stream to its end, or cancel it.
 
-        This never refuses for lack of room, so that a text that was admitted gets to its end.
+        This never refuses for lack of room, so that a text that was admitted gets to its end. It does raise if the
+        sequence could pass `max_positions`, or the pool has ended.
         """
 
     @abstractmethod
@@ -72,7 +76,7 @@ class Backend(ABC):
 
     @abstractmethod
     def adapter(self, name: str) -> AdapterHandle:
-        """Look an adapter up. A request that holds the handle finishes with it, even if the name is removed."""
+        """Look an adapter up, or refuse an unknown name. The handle keeps it usable, even if the name is removed."""
 
     @abstractmethod
     async def add_adapter(
@@ -80,7 +84,8 @@ class Backend(ABC):
     ) -> None:
         """Load an adapter on every worker. With a `version`, it replaces any other version of that name.
 
-        `source` is its path, or its files if they have been read. With a path, `alpha` overrides lora_config.json.
+        Without one, a name that is taken is refused. `source` is its path, or its files if they have been read. With a
+        path, `alpha` overrides lora_config.json.
         """
 
     @abstractmethod

@@ -32,6 +32,6 @@ class Calls:
             waiting.set_exception(reply.result.error())
 
     def fail(self, error: Exception) -> None:
-        """End every call with an error."""
+        """End every call that waits with this error, as `ErrorReport.error` rebuilds it."""
         for call in self._replies:
             self.on_reply(protocol.Reply(call, protocol.ErrorReport.of(error)))

@@ -50,9 +50,9 @@ class Link:
         self.address = address
 
     def close(self, cause: str) -> list[PatchStream]:
-        """Disconnect from a worker that has died of `cause`, and return the streams that were here.
+        """Disconnect from a worker that has died of `cause`, and return the streams that it left unfinished.
 
-        The death is noted on each stream that the worker had begun to run.
+        The death is noted on each stream that the worker had begun to run. Clips that were being encoded fail.
         """
         if self._channel:
             self._channel.read()
@@ -75,7 +75,7 @@ class Link:
             self._channel.send(protocol.encode(command))
 
     def add(self, stream: PatchStream, voice: int | None) -> None:
-        """Submit a stream to the worker, and remember that it has seen the voice with this hash."""
+        """Hold a stream, submit it if the link is open, and remember that the worker has the voice with this hash."""
         self._streams[stream.id] = stream
         stream.link = self
         self.count(stream)

@@ -61,7 +61,10 @@ class RestartedProcess(ABC):
             self._child.send(protocol.encode(message))
 
     async def keep_running(self) -> None:
-        """Run one process after another, with a wait that doubles after each failure in a row."""
+        """Run one process after another, with a wait that doubles after each failure in a row.
+
+        It returns after five such failures, or when no restart is wanted.
+        """
         failures = 0
         while True:
             is_shortage = False

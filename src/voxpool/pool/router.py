@@ -109,7 +109,10 @@ class Router(Backend):
         return Admission(self.counters, self.index, priority, caller)
 
     def _check_queue(self, priority: Priority, caller: int) -> None:
-        """Refuse a request past `max_queued_requests`. Batch work does not count against live speech."""
+        """Refuse a request past `max_queued_requests`. Batch work does not count against live speech.
+
+        A caller that others crowd out is admitted until the slots and the queue are taken twice over.
+        """
         counters = self.counters
         limit = self._config.max_queued_requests
         if limit is None:
@@ -190,7 +193,10 @@ class Router(Backend):
             self._follow_roster(message)
 
     def _follow_roster(self, roster: protocol.Roster) -> None:
-        """Connect to the workers that are new, and move the streams of those that have died."""
+        """Take over a roster's workers and adapters, and move the streams of workers that have died.
+
+        If the pool has ended, every stream and call fails.
+        """
         self._roster = roster
         self.max_positions = roster.max_positions
         self._adapters = {
@@ -211,7 +217,7 @@ class Router(Backend):
         self._changed.set()
 
     def _reroute(self, stream: PatchStream) -> None:
-        """Give a stream that has no worker to another, unless the pool has ended or the stream may be killing them."""
+        """Give a stream that has no worker to another, or fail it if the pool has ended or two workers died with it."""
         if self._roster.failure:
             stream.end(WorkerDiedError(self._roster.failure.message))
         elif len(stream.deaths) >= _MAX_DEATHS:
@@ -258,7 +264,10 @@ class Router(Backend):
         return max(0, self.counters.load(link.index).max_live - sum(self.counters.live[link.index]))
 
     def _route(self, stream: PatchStream) -> None:
-        """Give a stream to the least busy worker, or to one that is nearly as free and has its voice in its caches."""
+        """Give a stream to the least busy worker, or to one that is nearly as free and has its voice in its caches.
+
+        While no worker is ready, the stream waits for one.
+        """
         if not self._ready:
             self._waiting.add(stream, None)
             return

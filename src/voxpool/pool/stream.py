@@ -77,7 +77,8 @@ class PatchStream:
     async def read(self, gather_seconds: float = 0.0) -> list[Samples]:
         """Return the chunks that have arrived since the last read, once there is one. At the end there are none.
 
-        It first lets them gather for `gather_seconds`, unless the sequence ends or would soon have to pause.
+        If the stream failed, its error is raised in place of that end. It first lets chunks gather for
+        `gather_seconds`, unless the sequence ends or would soon have to pause. Reading renews the credit.
         """
         if gather_seconds and not self._must_be_read():
             self._is_gathering = True
@@ -119,7 +120,10 @@ class PatchStream:
             await self._changed.wait()
 
     async def wait_finished(self) -> None:
-        """Wait for the last patch without reading. Only look-ahead, or a stream demanded whole, gets there unread."""
+        """Wait for the stream's end without reading, and raise its error if it failed.
+
+        Only look-ahead, or a stream demanded whole, is sure to get there unread. Any other may pause for its reader.
+        """
         while not self._has_ended:
             self._changed.clear()
             await self._changed.wait()
@@ -129,7 +133,7 @@ class PatchStream:
     def demand(self, lead_seconds: float, *, whole: bool = False) -> None:
         """Tell the worker that a listener waits for this stream, and has `lead_seconds` of other audio to hear first.
 
-        With `whole`, the sequence never pauses for its reader.
+        The stream stops being look-ahead. With `whole`, the sequence never pauses for its reader.
         """
         credit = self.request.max_patches if whole else len(self._patches) + self._window
         if self.lookahead or credit > self._credit:
@@ -154,7 +158,7 @@ class PatchStream:
         return protocol.Submit(self.id, request, self._credit, adapter, self.latents)
 
     def deliver(self, patch: bytes, audio: Samples, outcome: protocol.Outcome) -> None:
-        """Add a patch and its audio, and end the stream if the outcome says so."""
+        """Add a patch and its audio, and end the stream if it was the last. A faulty one fails the stream instead."""
         if outcome in _FAULTS:
             self.end(self._describe_fault(outcome))
             return
@@ -172,7 +176,10 @@ class PatchStream:
             self.end()
 
     def end(self, error: Exception | None = None) -> None:
-        """End the stream. Its reader gets what is unread, and then the error if there is one."""
+        """End the stream, unless it has ended. Its reader gets what is unread, and then the error if there is one.
+
+        The worker is not told, as it is by `cancel`.
+        """
         if self._has_ended:
             return
         self._has_ended = True

@@ -62,7 +62,7 @@ class Supervisor:
             self._spawn(self._change_adapters(serial, message))
 
     async def wait_for_ready(self) -> None:
-        """Wait until every worker has started once, or raise the reason why one could not."""
+        """Wait until every worker has started once, or raise the reason why the pool has ended."""
         await self._wait_until(lambda: all(worker.state != "starting" for worker in self._workers))
 
     async def stop(self) -> None:
@@ -72,7 +72,7 @@ class Supervisor:
             await asyncio.wait(self._tasks)
 
     def publish(self) -> None:
-        """Send every router the roster as it is now."""
+        """Send every router the roster as it is now. Each then holds every named adapter until it releases that."""
         self.counters.roster_version[0] += 1
         roster = protocol.Roster(
             version=self.counters.roster_version[0],
@@ -92,7 +92,7 @@ class Supervisor:
         self._show_stage(stage)
 
     def on_loaded(self, worker: WorkerProcess, max_positions: int) -> None:
-        """Prepare a worker that has loaded the model, and then mark it as ready."""
+        """Begin to give a worker that has loaded the model its adapters. It is marked as ready afterwards."""
         self._max_positions = max_positions
         worker.preparing = self._spawn(self._prepare(worker))
 
@@ -104,7 +104,7 @@ class Supervisor:
             self.publish()
 
     async def _start(self, source: Path | str) -> None:
-        """Get the model's files, check them, and start every worker."""
+        """Get the model's files, check them, start every worker, and wait until they are ready."""
         if isinstance(source, str):
             folder = await download_model(source, self.config.revision)
         elif self.config.revision:
@@ -122,7 +122,7 @@ class Supervisor:
             await self.wait_for_ready()
 
     async def _keep_running(self, worker: WorkerProcess) -> None:
-        """Keep one worker running for the life of the pool."""
+        """Keep one worker running until it has failed too often. Cancelling this ends the whole pool."""
         try:
             await worker.keep_running()
         except asyncio.CancelledError:  # This also happens when the loop closes without `stop`.
@@ -137,7 +137,7 @@ class Supervisor:
         self.publish()
 
     async def _change_adapters(self, serial: int, request: protocol.AddAdapter | protocol.RemoveAdapter) -> None:
-        """Add or remove an adapter, and reply to the router that asked."""
+        """Add or remove an adapter, and send the router that asked the result or the error."""
         result: bytes | protocol.ErrorReport = b""
         try:
             if isinstance(request, protocol.RemoveAdapter):

@@ -46,7 +46,7 @@ class Pool(Protocol):
         """Show how far a worker's first start has come."""
 
     def on_loaded(self, worker: "WorkerProcess", max_positions: int) -> None:
-        """Prepare a worker that has loaded the model, and then mark it as ready."""
+        """Begin to give a worker that has loaded the model its adapters. It is marked as ready afterwards."""
 
     def on_death(self, cause: str, verdict: str | None) -> None:
         """Tell the routers that a worker has died, or end the pool if it was the last."""
@@ -101,7 +101,7 @@ class WorkerProcess(RestartedProcess):
             self._on_loaded(message)
 
     def wants_restart(self, error: Exception) -> bool:
-        """A worker is always replaced, unless its first start failed. That ends the pool."""
+        """True, unless the worker's first start failed. Then this raises the cause, which ends the pool."""
         if self.state != "starting":
             return True
         if isinstance(error, WorkerDiedError):
@@ -109,6 +109,7 @@ class WorkerProcess(RestartedProcess):
         raise error
 
     def was_healthy(self) -> bool:
+        """True if the process had finished a sequence, or was ready and had run for a minute."""
         has_lasted = self.state == "ready" and time.monotonic() - self._started_at > _HEALTHY_SECONDS
         return has_lasted or self._pool.counters.load(self.index).finished > 0
 
@@ -117,7 +118,7 @@ class WorkerProcess(RestartedProcess):
         self._pool.on_death(cause, verdict)
 
     def mark_down(self, state: protocol.WorkerState, cause: str) -> None:
-        """Forget the process, and fail whatever waits for it."""
+        """Set the worker's state, clear its load, and fail whatever waits for it. This does not end its process."""
         if self.preparing:
             self.preparing.cancel()
         self.calls.fail(WorkerDiedError(cause))
@@ -126,7 +127,7 @@ class WorkerProcess(RestartedProcess):
         self._pool.counters.publish(self.index, protocol.Load())
 
     def _on_loaded(self, ready: protocol.Ready) -> None:
-        """Note where the new process runs and listens, and begin to expect signs of life from it."""
+        """Note where the new process runs and listens, begin to expect signs of life, and have the pool prepare it."""
         logger.info("Worker %s is ready on %s", self.pid, ready.choice)
         if ready.choice.reasons and self.state == "starting":
             logger.warning("Running on %s", ready.choice)

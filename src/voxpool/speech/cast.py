@@ -29,7 +29,7 @@ _PROMPT_AND_SPEECH_SECONDS = 28.0  # The models tend to stop near 30.
 _DRIFT_SECONDS = 20.0  # The voice drifts in a longer segment.
 _MARGIN = 1.25  # A segment can last this many times its estimate.
 _SHORTEST_SEGMENT_SECONDS = 4.0
-_TOKENS_A_SECOND = 16  # Where a token is a letter.
+_TOKENS_A_SECOND = 16  # The most tokens that a second of speech takes, which is when each is one letter.
 
 
 class Cast:
@@ -49,7 +49,10 @@ class Cast:
         self._opening = Conditioning()  # What the model has said so far in the voice that it chose.
 
     async def load(self, speakers: Iterable[str]) -> None:
-        """Load the request's own voice, and those of the speakers that are known in advance."""
+        """Load the request's own voice, and those of the speakers that are known in advance.
+
+        A request that gives no clip gets the voice that the model chose in an earlier run, if its takes are stored.
+        """
         if self._request.voice != self.given.conditioning:
             self.given = await self._load(self._request.voice)
         if self.given.adapter and self._request.options.lora_name:
@@ -67,14 +70,20 @@ class Cast:
         return self._seconds(self._opening.reference + self._opening.prompt) < _ENOUGH_OPENING_SECONDS
 
     def segment_seconds(self) -> float:
-        """Return the longest segment that the model can be trusted with in any of these voices."""
+        """Return the longest segment that the model can be trusted with in any of these voices.
+
+        If the takes are stored, it is what the first run in these voices got.
+        """
         voices = [voice.conditioning for voice in (self.given, *self._speakers.values())]
         seconds = min(map(self._longest_segment, voices))
         takes = self._request.takes
         return takes.pin_segment_seconds(seconds, voices, self.instructions) if takes else seconds
 
     async def voice_for(self, segment: TextSegment) -> LoadedVoice:
-        """Return the voice that says a segment."""
+        """Return the voice that says a segment, and load it first if its speaker is new.
+
+        On VoxCPM2, a clip whose transcript is in another language than the segment is given as a reference alone.
+        """
         if segment.speaker:
             await self._add_speakers([segment.speaker])
             key = speaker_key(segment.speaker)
@@ -90,7 +99,11 @@ class Cast:
         return voice
 
     def add_opening(self, takes: SegmentTakes) -> None:
-        """Make a finished segment part of the request's own voice. A mere heading is too little, so more may follow."""
+        """Make a finished segment part of the request's own voice. A mere heading is too little, so more may follow.
+
+        Of a take that went wrong, VoxCPM2 gets only the start, and older models nothing. Once the voice is long enough,
+        it is stored with the request's takes.
+        """
         model = self._engine.model
         is_good = bool(takes.stopped and takes.verdict and takes.verdict.reason is None)
         if model.is_v2:
@@ -121,7 +134,11 @@ class Cast:
             raise UnknownVoiceError(f"The speaker {speaker!r:.80} has no voice. {error}") from None
 
     async def _load(self, choice: VoiceChoice, language: str = "en") -> LoadedVoice:
-        """Load a voice, in the form that suits this request. `language` chooses among built-in voices."""
+        """Load a voice, in the form that suits this request. `language` chooses among built-in voices.
+
+        With `lora_name`, the built-in "default" is no voice at all. If the takes are stored, a recording keeps the
+        latents that it first had there.
+        """
         engine = self._engine
         options = self._request.options
         # Some protocols name a voice in every request. An adapter should not have to imitate the base model's default.
@@ -136,9 +153,10 @@ class Cast:
         return replace(voice, conditioning=conditioning)
 
     async def _suit_builtin(self, voice: LoadedVoice, segment: TextSegment) -> LoadedVoice:
-        """Settle a built-in voice's language by its first segment.
+        """Return a built-in voice in the language of its first segment, and any other voice as it is.
 
-        Before VoxCPM2, every voice is a prompt, so Chinese text needs one that speaks Chinese.
+        Before VoxCPM2, every voice is a prompt, so Chinese text needs one that speaks Chinese. The result no longer
+        counts as built in, so later segments leave it alone.
         """
         if voice.builtin_name is None or self._engine.model.is_v2:
             return voice
@@ -147,7 +165,7 @@ class Cast:
         return replace(voice, builtin_name=None)
 
     def _longest_segment(self, voice: Conditioning) -> float:
-        """Return the longest segment, by its estimate, that fits after a voice in both time and positions."""
+        """Return the estimated seconds of the longest segment that fits after a voice, but no fewer than four."""
         model = self._engine.model
         prompt_seconds = self._seconds(voice.prompt)
         seconds = min(_DRIFT_SECONDS, _PROMPT_AND_SPEECH_SECONDS - prompt_seconds)

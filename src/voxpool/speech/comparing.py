@@ -34,7 +34,10 @@ _NOT_COMPARED = regex.compile(r"[^a-z#]")
 
 
 def describe_hearing(hearing: Hearing) -> str:
-    """Return what was heard, with a note at its end if there was sound that no word accounts for."""
+    """Return what was heard, with a note at its end if there was sound that no word accounts for.
+
+    Last words that have no sound are left out, since Whisper only guessed them.
+    """
     text = hearing.text
     num_guessed = _count_guessed_words(hearing)
     if num_guessed:
@@ -57,7 +60,7 @@ def compare(segment: TextSegment, heard: str) -> Verdict:
 
 
 def _letters(text: str) -> str:
-    """Return a text in small Latin letters with no spaces, and with a wildcard for each digit and sign."""
+    """Return a text in small Latin letters, without spaces or [tags]. Digits, signs and {hints} become wildcards."""
     from anyascii import anyascii  # It comes with the extra that the recogniser needs.
 
     text = _SOUND_TAG.sub("", text)
@@ -100,7 +103,10 @@ def _length_range(letters: str) -> tuple[int, int]:
 
 
 def _numbers_differ(written: str, heard: str) -> bool:
-    """True if both texts have as many numbers in digits, and those differ in more than their order and their zeros."""
+    """True if both texts have as many numbers in digits, and those differ in more than their order and their zeros.
+
+    A written time of day makes it False.
+    """
     written_numbers = _NUMBER.findall(written)
     heard_numbers = _NUMBER.findall(heard)
     if len(written_numbers) != len(heard_numbers) or any(":" in number for number in written_numbers):

@@ -108,7 +108,7 @@ class Delivery:
         yield Finished(self._reason, tuple(self._doubts))
 
     async def _speak(self, current: SegmentTakes) -> Events:
-        """Give the words and the audio of one segment."""
+        """Give the words and the audio of one segment, as far as the request's limit."""
         while not (self._limit and self._limit.has_cut):
             patches = await current.read(self._gather_seconds())
             if self._checks_prompt and current.verdict:
@@ -151,14 +151,14 @@ class Delivery:
         return SegmentEnded(end, doubt, current.heard)
 
     def _make_silence(self, pause: Pause) -> list[Samples]:
-        """Return the chunks of a pause."""
+        """Pass a pause through every stage, and return its silence. Without `split` there is none."""
         piece = Piece([], [], pause)
         for stage in self._stages:
             stage.process(piece)
         return piece.chunks
 
     def _process_speech(self, piece: Piece) -> list[Event]:
-        """Pass a piece of speech through every stage, and return the events that it gives."""
+        """Pass a piece of speech through every stage, count its audio as delivered, and return its events."""
         for stage in self._stages:
             stage.process(piece)
         events: list[Event] = [piece.words] if piece.words else []

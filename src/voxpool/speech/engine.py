@@ -91,7 +91,10 @@ class Engine:
         self._starting = asyncio.get_running_loop().create_task(self._start(source))
 
     async def _start(self, source: Backend | Path | str) -> None:
-        """Start workers for a model's folder or hub id, unless a backend is given, and wait until they are ready."""
+        """Start workers for a model's folder or hub id, unless a backend is given, and wait until they are ready.
+
+        The workers get room for the saved voices' adapters, which changes `config`. A failed start stops the backend.
+        """
         if isinstance(source, Backend):
             self.backend = source
         else:
@@ -173,7 +176,10 @@ class Engine:
 
     @contextlib.asynccontextmanager
     async def synthesize(self, request: SpeechRequest, caller: Caller = OWNER) -> AsyncIterator[Events]:
-        """Admit a request, prepare its text and voices, and give its events. Leaving the block cancels what is left."""
+        """Admit a request, prepare its text and voices, and give its events. Leaving the block cancels what is left.
+
+        With `allow_silence`, a text that is not blank and has nothing to speak gives a moment of silence.
+        """
         await self.wait_for_ready()
         with self.backend.admit(request.priority, caller.number) as admission:
             try:
@@ -233,9 +239,10 @@ class Engine:
         )
 
     async def check_voices(self, voice: VoiceChoice, options: SpeechOptions, caller: Caller = OWNER) -> VoiceChoice:
-        """Refuse an unknown voice or adapter, or a bad clip, before any text has come. A named voice is not loaded.
+        """Refuse an unknown voice or adapter, or a bad clip, before any text has come.
 
-        It returns the voice in a form that is small enough to keep for later requests.
+        It returns the voice in a form that is small enough to keep for later requests: a name as it is, without loading
+        it, and a clip encoded.
         """
         await self.wait_for_ready()
         self._named_adapter(options.lora_name)
@@ -259,7 +266,7 @@ class Engine:
     async def add_voice(
         self, new: NewVoice, caller: Caller = OWNER, *, priority: Priority = "live", max_voices: int | None = None
     ) -> SavedVoice:
-        """Save a voice among the caller's own, of which it may have `max_voices`."""
+        """Save a voice among the caller's own, of which it may have `max_voices`. See `VoiceSaver.save`."""
         await self.wait_for_ready()
         store = self.voices.stores(caller)[0]
         old_adapter = await self.voices.adapter_of(store, new.name)
@@ -275,7 +282,7 @@ class Engine:
     def sequence(
         self, text: str, voice: Conditioning, sampling: SamplingParams, max_patches: int, noise_key: int
     ) -> SequenceRequest:
-        """Build the sequence that says `text` in `voice`.
+        """Build the sequence that says `text` in `voice`, or refuse a text that leaves no room for speech.
 
         Its length limit is `max_patches`, or the positions that are left if those are fewer.
         """

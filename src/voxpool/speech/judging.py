@@ -47,7 +47,7 @@ class Verdict:
     distance: float = 0.0  # How far the take is from right. It decides among takes that are all in doubt.
 
     def is_better_than(self, other: "Verdict") -> bool:
-        """True if this take should be delivered in place of the other."""
+        """True if this take should be delivered in place of the other: it alone is good, or it is nearer to right."""
         return (self.reason is not None, self.distance) < (other.reason is not None, other.distance)
 
 

@@ -67,7 +67,7 @@ def guess_language(text: str) -> str | None:
 
 
 def differ_in_language(transcript: str, text: str) -> bool:
-    """True if a voice's transcript and a text are clearly in different languages."""
+    """True if a voice's transcript and a text are in different languages. If unsure, it compares their scripts."""
     voice_language = _language_of_voice(transcript)
     text_language = guess_language(text)
     if voice_language is None or text_language is None:

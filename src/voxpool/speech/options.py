@@ -85,7 +85,7 @@ class SpeechOptions(BaseModel):
     @field_validator("language")
     @classmethod
     def _check_language(cls, language: str) -> str | None:
-        """Turn a language's name or code into its code."""
+        """Turn a language's name or code into its code, or refuse an unknown one."""
         return checked_language(language)
 
     @field_validator("speakers")
@@ -110,7 +110,11 @@ def choose_seed(seed: object = None) -> int:
 
 
 def clean_instructions(words: object, name: str) -> str | None:
-    """Prepare words that will stand in brackets before the text. Brackets of their own would end those early."""
+    """Return instructions on one line and without brackets, or None if that leaves nothing.
+
+    They will stand in brackets before the text, which brackets of their own would end early. An error calls them
+    `name`.
+    """
     if not isinstance(words, str) or len(words) > MAX_INSTRUCTIONS_LENGTH:
         raise InvalidRequestError(f"{name} must be a string of at most {MAX_INSTRUCTIONS_LENGTH} characters.")
     require_unicode(words, name)

@@ -51,7 +51,7 @@ class LookAhead:
         self.num_texts = 0
 
     def share(self, total: float) -> int:
-        """Return one text's part of `total`."""
+        """Return one text's part of `total`, which is at least 1."""
         return max(1, int(total / self.num_texts))
 
 
@@ -103,7 +103,11 @@ class Planner:
         self._heard_until = max(self._heard_until, time.monotonic()) + seconds
 
     async def advance(self) -> SegmentTakes | Pause | None:
-        """Return the next segment to deliver. After the last comes the pause that closes the text, if it has one."""
+        """Leave the segment that was delivered, and return the next, which has been started.
+
+        After the last comes the pause that closes the text, if it has one, and then None. An error in reading the text
+        or loading a voice is raised when its place is reached.
+        """
         if not self._num_started:
             segment = await anext(self._segments)
             assert isinstance(segment, TextSegment)
@@ -126,7 +130,10 @@ class Planner:
         return following
 
     async def hold_back(self, current: SegmentTakes) -> None:
-        """Let a segment finish unheard for as long as the listener can spare, so that it can still be retaken."""
+        """Let a segment finish unheard for as long as the listener can spare, so that it can still be retaken.
+
+        A request that takes only whole segments waits until it has been judged, however long that takes.
+        """
         if self._request.waits_for_whole_segments:
             current.demand_whole()
             self.run_ahead()
@@ -135,7 +142,10 @@ class Planner:
             await current.wait_settled(self.lead() - _SAFE_LEAD_SECONDS)
 
     def run_ahead(self) -> None:
-        """Begin to start later segments. Call it once the first audio is out, so that a long text does not delay it."""
+        """Begin to start later segments, if that has not begun.
+
+        Call it once the first audio is out, so that a long text does not delay it.
+        """
         if self._planning is None and self._request.options.split:
             self._planning = asyncio.create_task(self._plan())
 
@@ -164,7 +174,10 @@ class Planner:
         await self._segments.aclose()
 
     async def _plan(self) -> None:
-        """Start every segment after the first, each as soon as the look-ahead has room for it."""
+        """Start every segment after the first, each as soon as the look-ahead has room for it.
+
+        A segment in a voice that the model chose first waits for the opening, which that voice is taken from.
+        """
         self._engine.look_ahead.num_texts += 1
         try:
             async for segment in self._segments:
@@ -211,7 +224,7 @@ class Planner:
         return audio_seconds < share(_MOST_SECONDS_AHEAD_A_GPU * engine.num_workers)
 
     def _start(self, segment: TextSegment, voice: LoadedVoice) -> SegmentTakes:
-        """Plan a segment's takes, and start the first."""
+        """Plan a segment's takes, start the first unless one is stored, and count the segment as open."""
         request = self._request
         options = request.options
         is_clips_language = voice.pace and not differ_in_language(voice.transcript, segment.spoken)
@@ -258,7 +271,7 @@ class Planner:
     def _start_take(
         self, segment: TextSegment, voice: LoadedVoice, first: SequenceRequest, noise_index: int, number: int
     ) -> list[PatchStream]:
-        """Submit the take with this number. `first` is the sequence of the segment's first take."""
+        """Submit the take with this number, as `plan_retake` changes it. `first` is the first take's sequence."""
         sequences = [first]
         if number > 0:
             is_last = number == self._request.options.max_retries
@@ -303,7 +316,10 @@ class Planner:
         return Watch(self._alignment.heads, min(len(own_tokens), len(sequence.tokens)))
 
     def _share_pace(self, segment: TextSegment, expectation: Expectation) -> tuple[list[Pace], Pace | None]:
-        """Return the earlier paces that a segment is judged by, and its own if later ones will be judged by that."""
+        """Return the earlier paces that a segment is judged by, and its own if later ones will be judged by that.
+
+        Its own is then added to the voice's, and must be set, since those segments wait for it.
+        """
         paces = self._paces[segment.speaker, writing_system(segment.spoken)]
         earlier = list(paces)
         if len(paces) == _PACE_SEGMENTS or not expectation.shows_pace:
@@ -316,7 +332,10 @@ class Planner:
         return segment.sentence if self._request.options.split else segment.spoken
 
     def _model_text(self, segment: TextSegment) -> str:
-        """Return a segment's text as the model is given it, after any instructions."""
+        """Return a segment's text as the model is given it, after any instructions.
+
+        On VoxCPM2, a remark that opens the text loses its brackets, unless the text is verbatim.
+        """
         text = self._own_text(segment)
         instructions = self._cast.instructions
         # VoxCPM2 would take a remark in brackets at the start for instructions, and not speak it.

@@ -52,7 +52,7 @@ class Recognizer:
             raise ConfigError("Listening to speech needs Whisper. Install it with: pip install 'voxpool[check]'")
 
     def start(self) -> None:
-        """Start the process now, so that it loads Whisper while the first takes are being spoken."""
+        """Start the process unless it runs, so that Whisper loads meanwhile. Without its packages, this raises."""
         if self._helper.pid is None:
             self.check_installed()
             self._helper.start()
@@ -62,11 +62,14 @@ class Recognizer:
         self._helper.close()
 
     async def stop(self) -> None:
-        """End the process, and wait until it has gone."""
+        """End the process for good, and wait until it has gone."""
         await self._helper.stop()
 
     async def verify(self, rate: int, segment: TextSegment, take: Take) -> tuple[str, Verdict]:
-        """Return what is heard in a take, and whether that is its text. A take is listened to only once."""
+        """Return what is heard in a take, and whether that is its text. A take that has `heard` is not heard again.
+
+        Khmer, Lao and Burmese are not listened to, and always pass.
+        """
         language = guess_language(segment.spoken)
         if language in _UNHEARD_LANGUAGES:
             return "", Verdict(None)
@@ -77,7 +80,7 @@ class Recognizer:
         return heard, await asyncio.to_thread(compare, segment, heard)
 
     async def hear(self, samples: Samples, rate: int, language: str | None) -> Hearing:
-        """Transcribe audio of any length."""
+        """Transcribe audio of any length, and start the process if need be. With no language, Whisper detects it."""
         self.start()
         windows = await asyncio.to_thread(_cut_into_windows, samples, rate)
         loop = asyncio.get_running_loop()

@@ -26,7 +26,8 @@ def plan_retake(
 ) -> tuple[list[TextSegment], Conditioning]:
     """Return the parts and the voice of the take with this number, counted from 0.
 
-    The second take only has other noise, which mends most faults. The last one tries every remedy at once.
+    The second take only has other noise, which mends most faults. From the third on, the voice is `shorter` if there is
+    one. From the fourth on, or in a third that is the last, a text that has a voice is also cut in two.
     """
     if number < _FIRST_TAKE_WITH_SHORTER_CLIP:
         return [segment], voice

@@ -47,7 +47,7 @@ class SegmentTakes:
     """
 
     def __init__(self, plan: SegmentPlan, lead: Callable[[], float]) -> None:
-        """`lead` returns the seconds of audio that the listener has yet to play."""
+        """Start the first take, unless one is stored. `lead` returns the seconds that the listener has yet to play."""
         self.segment = plan.segment
         self.expectation = plan.expectation
         self.seconds = estimate_seconds(plan.segment.spoken)
@@ -111,7 +111,7 @@ class SegmentTakes:
     async def read(self, gather_seconds: float = 0.0) -> list[Samples]:
         """Return the chunks that have come since the last read, once there is one, and none at the end.
 
-        Once this has returned anything, the take can no longer be replaced.
+        Once this has returned anything, the take can no longer be replaced. Any failure of the segment is raised here.
         """
         if self._streamed is None:
             await self._wait_for_audio()
@@ -130,7 +130,10 @@ class SegmentTakes:
         return take.chunks
 
     async def wait_settled(self, timeout: float | None = None) -> None:
-        """Wait, without reading, until the take that stands is whole. A failure shows when the segment is read."""
+        """Have the takes judged, and wait without reading until one stands whole, or `timeout` has passed.
+
+        It raises nothing: a failure shows when the segment is read.
+        """
         await asyncio.wait([self._start_settling()], timeout=timeout)
 
     def demand_whole(self) -> None:
@@ -200,7 +203,10 @@ class SegmentTakes:
         self._changed.set()
 
     async def _choose(self) -> None:
-        """Make takes until one is good, none is left to try, or one is being streamed. Keep the best."""
+        """Make takes until one is good, none is left to try, or one is being streamed. Keep the best.
+
+        A stored take stands even if it is in doubt, unless it is now listened to for the first time.
+        """
         plan = self._plan
         best: tuple[Take, Verdict] | None = None
         restored = await asyncio.to_thread(plan.stored.restore) if plan.stored else None
@@ -232,7 +238,10 @@ class SegmentTakes:
         self._stand(take, verdict)
 
     async def _judge(self, take: Take) -> tuple[Take, Verdict]:
-        """Judge a whole take by its length and, if asked, by listening. Return it with what was heard."""
+        """Judge a whole take by its length and, if asked, by listening. Return it with what was heard.
+
+        It first waits for the paces of the earlier segments.
+        """
         plan = self._plan
         # Waiting for these makes the verdict the same in every run, whichever segment happens to end first.
         unknown = [pace for pace in plan.earlier_paces if not pace.done()]
@@ -245,7 +254,7 @@ class SegmentTakes:
         return replace(take, heard=heard), Verdict(verdict.reason or by_ear.reason, verdict.distance + by_ear.distance)
 
     def _judge_length(self, num_patches: int, stopped: bool) -> Verdict:
-        """Judge a take by its length alone."""
+        """Judge a take by its length alone, against the paces known so far. One at the caller's limit is good."""
         if self._is_at_callers_limit(num_patches, stopped):
             return Verdict(None)
         paces = [pace.result() for pace in self._plan.earlier_paces if pace.done()]
@@ -282,7 +291,7 @@ class SegmentTakes:
 
 
 def _join(streams: list[PatchStream]) -> Take:
-    """Return the take that one or two finished streams hold."""
+    """Return the take that one or two finished, unread streams hold. Only a single stream has attention."""
     latents = b"".join(stream.latents for stream in streams)
     chunks = [chunk for stream in streams for chunk in stream.unread]
     stopped = all(stream.finish_reason == "stop" for stream in streams)

@@ -33,7 +33,7 @@ class StoredSegment(Protocol):
         """A number that seeds the segment's noise in place of its position, so that moving it changes nothing."""
 
     def restore(self) -> Take | None:
-        """Return the take that this run or an earlier one kept."""
+        """Return the take that this run or an earlier one kept, or None if there is none."""
 
     def keep(self, take: Take) -> Take:
         """Store a take, and return the one that `restore` gives from now on."""
@@ -47,10 +47,16 @@ class TakeStore(Protocol):
     """
 
     async def pin_voice(self, choice: VoiceChoice, instructions: str | None, voice: Conditioning) -> Conditioning:
-        """Return the conditioning that `choice` had when it was first used here, so that its takes are still found."""
+        """Return the conditioning that `choice` had when it was first used here, so that its takes are still found.
+
+        On that first use, `voice` is stored and returned.
+        """
 
     def pin_segment_seconds(self, seconds: float, voices: list[Conditioning], instructions: str | None) -> float:
-        """Return the longest segment that these voices had when they were first used here, so that no cut moves."""
+        """Return the longest segment that these voices had when they were first used here, so that no cut moves.
+
+        On that first use, `seconds` is stored and returned.
+        """
 
     def open_segment(
         self, instructions: str | None, segment: TextSegment, model_text: str, voice: Conditioning, adapter: str | None

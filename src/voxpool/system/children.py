@@ -70,12 +70,12 @@ class ChildProcess:
         self._silent_seconds = 0.0
 
     def kill(self) -> None:
-        """Kill the process, from any thread. A child has nothing to save."""
+        """Kill the process, from any thread. In a fork of the parent, this does nothing."""
         if os.getpid() == self._parent_pid:  # The exit of a fork of the parent must not end the parent's children.
             self._process.kill()
 
     async def stop(self) -> None:
-        """Kill the process, and wait until it has gone."""
+        """Kill the process, and wait up to 10 s until it has gone."""
         self.kill()
         await asyncio.wait([self._exit_code], timeout=_EXIT_SECONDS)
 
@@ -114,7 +114,10 @@ def join_parent(launch_type: type[T]) -> tuple["zmq.Socket[bytes]", T]:
 def _start_in_thread(
     module: str, line: bytes, descriptors: Sequence[int], environment: Mapping[str, str]
 ) -> tuple["subprocess.Popen[bytes]", "asyncio.Future[int]"]:
-    """Start a process from a thread that lives as long as it does. Return the process and its future exit code."""
+    """Start a process from a thread that lives as long as it does, and write `line` to its standard input.
+
+    Return the process and its future exit code.
+    """
     loop = asyncio.get_running_loop()
     exit_code: asyncio.Future[int] = loop.create_future()
     started: concurrent.futures.Future[subprocess.Popen[bytes]] = concurrent.futures.Future()

@@ -82,7 +82,7 @@ def open_atomic(
 
 
 def is_stream(path: Path) -> bool:
-    """True if the path is "-", a pipe or a device, which cannot be rewound or taken back."""
+    """True if the path is "-", or exists and is no regular file. A pipe or a device cannot be taken back."""
     return str(path) == "-" or (path.exists() and not path.is_file())
 
 
@@ -102,7 +102,10 @@ def open_output(path: Path) -> Iterator[IO[bytes]]:
 
 
 def check_writable(path: Path) -> None:
-    """Raise an `InvalidRequestError` now if `open_output` would fail later, when the work has been done."""
+    """Raise an `InvalidRequestError` now if `open_output` would fail later, when the work has been done.
+
+    A pipe or a device is not tried.
+    """
     if str(path) == "-":
         _standard_output()
     elif path.is_dir():
@@ -165,7 +168,10 @@ def remove_file(path: Path) -> None:
 
 
 def link_file(existing: Path, new: Path) -> None:
-    """Make a file readable under a second name. On Windows, where links need a privilege, this may copy it."""
+    """Make a file or a folder readable under a second name. `existing` must be an absolute path.
+
+    On Windows, where links need a privilege, this may copy it.
+    """
     if sys.platform != "win32":
         new.symlink_to(existing)
     elif existing.is_dir():
@@ -220,7 +226,7 @@ class _DraftFile(io.FileIO):
 
 @contextlib.contextmanager
 def _draft_name(folder: Path) -> Iterator[Path]:
-    """Give a new name for a draft in a folder, and hold the lock that shows that it is in use."""
+    """Give a new name for a draft in a folder, and hold the lock that shows that it is in use, if there are locks."""
     folder.stat()  # The lock would otherwise make a folder that is missing.
     draft = folder / f".voxpool-{secrets.token_hex(8)}.draft"
     with contextlib.ExitStack() as held:
@@ -247,7 +253,7 @@ def _open_draft(meant_for: Path, folder: Path, mode: int) -> Iterator[tuple[Path
 
 @contextlib.contextmanager
 def _naming(path: Path) -> Iterator[None]:
-    """Raise the system's errors in this block as a `WriteError` that names `path`."""
+    """Raise the system's errors in this block, but for `FileExistsError`, as a `WriteError` that names `path`."""
     try:
         yield
     except (WriteError, FileExistsError):
@@ -257,7 +263,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
-    """Give a draft the mode and the owner of the file that it replaces, whose readers may be other users."""
+    """Give a draft the mode and the owner of the file that it replaces, as far as we may. Windows is left out."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             shutil.copymode(old, new)
@@ -324,7 +330,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 def _standard_output() -> IO[bytes]:
-    """Return standard output for audio, unless that would be printed on a terminal."""
+    """Return standard output for audio, or refuse it if it is a terminal."""
     if sys.stdout.isatty():
         raise InvalidRequestError("Standard output is a terminal. Pipe it to a player, or name a file.")
     return sys.stdout.buffer

@@ -82,11 +82,11 @@ class Helper(Generic[Answer]):
 
     @property
     def backlog(self) -> int:
-        """How many requests wait for their answers."""
+        """How many requests the process has yet to answer, even those that were cancelled."""
         return len(self._waiting)
 
     def start(self) -> None:
-        """Start the process if it is not running, so that the first request need not wait for that."""
+        """Start the process unless it runs, so that no request need wait for that. If it cannot, this raises."""
         if self._is_closed:
             raise HelperError("it was stopped")
         if self._child is None:

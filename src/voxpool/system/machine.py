@@ -43,7 +43,7 @@ def count_gpus() -> int:
 
 
 def release_freed_memory() -> None:
-    """Give back to the system what this process has freed between blocks that are still in use.
+    """On Linux, give back to the system what this process has freed between blocks that are still in use.
 
     glibc keeps that memory, which after loading a model can be as much again as its int8 weights.
     """

@@ -20,7 +20,10 @@ else:
 
 
 def exit_on_termination() -> None:
-    """Make `kill` and a closed terminal unwind the stack as Ctrl-C does, so that no draft is left."""
+    """Make `kill` and a closed terminal unwind the stack as Ctrl-C does, so that no draft is left.
+
+    A signal that is ignored, or has a handler already, is left alone.
+    """
     has_been_asked = False
 
     def exit(received: int, _: object) -> None:

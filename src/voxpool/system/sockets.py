@@ -102,7 +102,7 @@ class Channel:
             self._schedule_read()  # Sending can swallow the one signal that a message has come.
 
     def read(self) -> None:
-        """Pass on the messages that have arrived."""
+        """Pass on the messages that have arrived. After 64 of them, the rest wait for the loop's next turn."""
         self._is_read_scheduled = False
         for _ in range(_MAX_MESSAGES_PER_TURN):
             if self._socket.closed or not has_message(self._socket):

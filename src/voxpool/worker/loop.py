@@ -113,7 +113,7 @@ class Worker:
                 self._start_side_job(self._encode_audio, command)
 
     def _on_supervisor_message(self, message: protocol.Message) -> None:
-        """Load or drop an adapter."""
+        """Begin to load an adapter, or mark one to be freed once no sequence uses it."""
         if isinstance(message, protocol.LoadAdapter):
             self._start_side_job(self._load_adapter, message)
         elif isinstance(message, protocol.DropAdapter):
@@ -142,7 +142,7 @@ class Worker:
         return True
 
     def _deliver_step(self) -> None:
-        """Wait for the oldest step that is in flight, and send its patches to the routers."""
+        """Wait for the oldest step that is in flight, tell the scheduler, and send its patches to the routers."""
         step = self._in_flight.popleft()
         result, audio = step.wait()
         now = time.monotonic()
@@ -174,7 +174,10 @@ class Worker:
         self._side_jobs.append((asked, self._side_thread.submit(run)))
 
     def _answer_side_jobs(self) -> None:
-        """Reply for the side jobs that have finished, in the order in which they came."""
+        """Reply for the side jobs that have finished, in the order in which they came.
+
+        An error that is not a `VoxpoolError` is raised, and ends the worker.
+        """
         while self._side_jobs and self._side_jobs[0][1].done():
             asked, job = self._side_jobs.popleft()
             try:

@@ -103,7 +103,7 @@ class Whisper:
         return self._whisper.model.decoder.layers[layer].encoder_attn
 
     def _openings(self, encoded: Tensor, languages: list[str | None]) -> Tensor:
-        """Return the tokens that each transcript starts with, which name its language and the task."""
+        """Return the tokens that each transcript starts with: its language, detected if need be, and the task."""
         start = self._settings.decoder_start_token_id
         no_timestamps = self._settings.no_timestamps_token_id
         if not self._languages:  # This model knows only English.
@@ -119,7 +119,7 @@ class Whisper:
         return torch.tensor([[start, language, task, no_timestamps] for language in named], device=self._device)
 
     def _decode(self, encoded: Tensor, openings: Tensor, seconds: float) -> list[list[int]]:
-        """Write the likeliest token again and again, until every transcript has ended."""
+        """Write the likeliest token again and again, until every transcript has ended or is too long for `seconds`."""
         for kept in self._queries.values():
             kept.clear()
         most_tokens = min(self._settings.max_length - openings.shape[1], round((seconds + 1) * _MOST_TOKENS_A_SECOND))

@@ -43,7 +43,7 @@ class JoinStage(Stage):
         self._trimmed_samples = 0
 
     def process(self, piece: Piece) -> None:
-        """Fill a pause with silence, or trim speech."""
+        """Fill a pause with silence, or trim speech. A pause of no length before the first segment stays empty."""
         if piece.pause is not None:
             if self._has_begun or piece.pause.seconds:
                 piece.chunks = self._make_silence(piece.pause.seconds)
@@ -92,7 +92,10 @@ class JoinStage(Stage):
         return np.flatnonzero(np.abs(samples) > _QUIET * self._peak)
 
     def _trim_opening(self, opening: Samples, samples: Samples) -> Samples:
-        """Return a segment's start from just before its first sound, faded in, or nothing if that is still to come."""
+        """Return a segment's start from just before its first sound, faded in, or nothing if that is still to come.
+
+        `opening` is the silence that came before `samples`. Silence is trimmed only after a pause, for up to 1 s.
+        """
         loud = self._loud_indices(samples)
         joined = np.concatenate([opening, samples])
         if not len(loud) and len(samples) < self._trimmable_samples:

@@ -46,7 +46,7 @@ class TimingStage(Stage):
         self._sent = 0
 
     async def open_segment(self, takes: SegmentTakes, start: int) -> None:
-        """Forget the segment before."""
+        """Begin to time a new segment."""
         self._takes = takes
         self._timer = None
         self._start = start
@@ -74,7 +74,10 @@ class TimingStage(Stage):
             self._sent += len(piece.chunks[-1])
 
     def _follow(self, piece: Piece) -> WordTimer:
-        """Give the model's audio to the segment's timer, which is made once it is known which take stands."""
+        """Give the model's audio to the segment's timer, keep the words that this settles, and return the timer.
+
+        The timer is made on the first call, when it is known which take stands.
+        """
         takes = self._takes
         if self._timer is None:
             token_ends = self._token_ends(takes.segment, takes.watch) if takes.watch else []
@@ -87,7 +90,7 @@ class TimingStage(Stage):
         return self._timer
 
     def _take_words(self, piece: Piece) -> list[Word]:
-        """Return the words that wait, with their times in the delivered audio, but for any past the request's limit."""
+        """Remove and return the words that wait, timed in the delivered audio. Any past the limit are dropped."""
         rate = self._model.sample_rate
         latest = self._received if piece.is_last else self._max_samples
         words = []

@@ -62,7 +62,7 @@ class AttentionGuide:
         self._num_patches += 1
 
     def start(self, word: int, is_whole: bool) -> float | None:
-        """Return when the word with this index starts, if the attention has reached it."""
+        """Return when the word with this index starts, if the attention has reached it. `is_whole` is ignored."""
         return self._starts[word] if word < len(self._starts) else None
 
 

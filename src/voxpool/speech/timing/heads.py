@@ -104,9 +104,10 @@ def store_alignment(path: Path, heads: tuple[int, ...], offset: float) -> None:
 
 
 def best_heads(recordings: list[NDArray[np.float16]], paces: list[float]) -> tuple[int, ...]:
-    """Return the heads whose attention is best explained by a path from a text's start to its end.
+    """Return up to three heads whose attention is best explained by a path from a text's start to its end.
 
-    Each recording is `[patches, heads, tokens]`, and has a pace in tokens a patch.
+    There are none if no head does that well. Each recording is `[patches, heads, tokens]`, and has a pace in tokens a
+    patch.
     """
     gains = []
     drifts = []
@@ -145,7 +146,7 @@ async def _record(engine: Engine, text: str, num_heads: int) -> _Recording | Non
 
 
 def _choose(model: ModelConfig, recordings: list[_Recording]) -> Alignment:
-    """Choose the heads, and measure how long after them the sound comes."""
+    """Choose the heads, and measure how long after them the sound comes. Too few recordings give no heads."""
     if len(recordings) < _FEWEST_RECORDINGS:
         return Alignment((), 0.0, _VERSION)
     paces = [each.expected.tokens_a_patch(len(each.token_ends), model.patch_seconds) for each in recordings]

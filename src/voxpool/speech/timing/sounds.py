@@ -47,7 +47,7 @@ class Sounds:
         return next((max(start, time) for start, end in self.stretches if end > time), None)
 
     def last_until(self, time: float) -> float:
-        """Return the last moment of sound at or before `time`."""
+        """Return the last moment of sound at or before `time`, or `time` itself if there is none."""
         return next((min(end, time) for start, end in reversed(self.stretches) if start < time), time)
 
     def pause_near(self, time: float, reach: float, earliest: float) -> float | None:

@@ -38,7 +38,10 @@ class WordTimer:
         self._next_start: float | None = None  # That word's start, once it is settled.
 
     def add(self, patches: Sequence[Samples], attention: Sequence[bytes], ending: FinishReason | None) -> list[Word]:
-        """Return the words that more audio settles. `attention` is of all patches so far. `ending` says if they end."""
+        """Return the words that more audio settles. `attention` is of all patches so far. `ending` says if they end.
+
+        After "stop" every word has been given. Speech that was cut off leaves out those that it never reached.
+        """
         words = []
         for patch in patches:
             self._sounds.add(patch)

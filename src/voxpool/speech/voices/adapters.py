@@ -53,7 +53,7 @@ def make_room_for_adapters(config: EngineConfig) -> EngineConfig:
 
 
 def _saved_adapters(folder: Path) -> set[StoredAdapter]:
-    """Return the adapters of all the voices in a folder, whoever owns them."""
+    """Return the adapters of all the readable voices in a folder, whoever owns them."""
     adapters = set()
     for store in map(VoiceStore, [folder, *folder.glob(f"{KEYS_FOLDER}/*")]):
         for name in store.names():

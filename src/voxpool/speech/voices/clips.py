@@ -73,7 +73,10 @@ def decode_stored(audio: bytes, rate: int = _ANALYSIS_RATE) -> Samples:
 
 
 def plan_clip(voice: Voice, samples: Samples, rate: int = _ANALYSIS_RATE, *, takes_reference: bool = True) -> ClipPlan:
-    """Choose the part of a voice's recording to use. `takes_reference` is false for models that need a transcript."""
+    """Choose the part of a voice's recording to use. `takes_reference` is false for models that need a transcript.
+
+    A long recording is cut. With `takes_reference` the cut has no transcript, unless the voice names its own stretch.
+    """
     recording = Recording(samples, rate)
     transcript = " ".join((voice.transcript or "").split()) or None
     whole = Cut(recording.trimmed(), transcript)
@@ -104,7 +107,7 @@ def plan_clip(voice: Voice, samples: Samples, rate: int = _ANALYSIS_RATE, *, tak
 
 
 def cut_for_transcribing(voice: Voice) -> tuple[Voice, Samples]:
-    """Return a voice that is bound to its best stretch, and that stretch's samples at 16 kHz."""
+    """Return the voice and the samples to transcribe, at 16 kHz. A long recording is bound to its best stretch."""
     samples = decode_stored(voice.audio)
     plan = plan_clip(voice, samples)
     if plan.note:
@@ -118,7 +121,10 @@ def samples_of(stretch: Stretch, samples: Samples, rate: int) -> Samples:
 
 
 def end_in_silence(samples: Samples, sample_rate: int) -> Samples:
-    """Fade out a clip that was cut in the middle of a sound, or the model would go on with that sound."""
+    """Fade out a clip that was cut in the middle of a sound, and add 0.2 s of silence. Any other stays as it is.
+
+    Otherwise the model would go on with that sound.
+    """
     ending = round(0.04 * sample_rate)
     if samples[-ending:].std() <= 0.1 * samples.std():
         return samples
@@ -167,7 +173,7 @@ def _read_file(audio: AudioFile) -> bytes:
 
 
 def _clean_transcript(transcript: str | None) -> str | None:
-    """Return a transcript on one line, or None for an empty one."""
+    """Return a transcript on one line, or None for an empty one. One that is too long or has no words is refused."""
     if transcript is None:
         return None
     if not isinstance(transcript, str) or len(transcript) > _MAX_TRANSCRIPT_LENGTH:

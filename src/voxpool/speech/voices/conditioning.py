@@ -38,7 +38,7 @@ def keeps_prompt(model: ModelConfig, voice: Conditioning, instructions: str | No
 
 
 def as_reference(model: ModelConfig, voice: Conditioning) -> Conditioning:
-    """Return a voice as a reference alone, which is made of its prompt if it has no other."""
+    """Return a voice as a reference alone. If it has none, the first 30 s of its prompt become that."""
     longest = round(_LONGEST_REFERENCE_SECONDS / model.patch_seconds) * model.patch_bytes
     return Conditioning(reference=voice.reference or voice.prompt[:longest])
 

@@ -34,7 +34,7 @@ _SENTENCES = {
     "zh": "早晨的天气十分晴朗，我们沿着那条长长的小路，一直走到了河边。",
 }
 _MOST_POOR_TAKES = 3
-_MOST_TAKES = 8  # Where the sex is left to chance, all are wrong once in 256 voices.
+_MOST_TAKES = 8  # Older models choose a woman or a man by chance, so 1 voice in 256 gets the wrong one every time.
 _PITCH_RATE = 8000
 _LOWEST_PITCH_HZ = 65
 _HIGHEST_PITCH_HZ = 400
@@ -45,7 +45,7 @@ class Designed(NamedTuple):
     """A voice that the model made."""
 
     voice: Voice
-    is_good: bool  # False if even its best take ran away, or was too short or too long for its sentence.
+    is_good: bool  # False if every take ran away, or was too short or too long for its sentence.
 
 
 async def design_builtin(engine: Engine, name: str, language: str) -> Designed:
@@ -73,7 +73,11 @@ async def _design(
     caller: int = 0,
     priority: Priority = "live",
 ) -> Designed:
-    """Speak a sentence until a take is good, and has the pitch that `is_woman` asks for."""
+    """Speak a sentence until a take is good, and has the pitch that `is_woman` asks for.
+
+    It gives up after eight takes, or three poor ones. It then returns the last good take whatever its pitch, or else a
+    poor one.
+    """
     rate = engine.model.sample_rate
     text = f"({description}){sentence}" if description else sentence
     expectation = Expectation(sentence, is_instructed=bool(description))

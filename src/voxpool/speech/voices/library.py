@@ -131,7 +131,10 @@ class VoiceLibrary:
         await asyncio.to_thread(check_exists, own, name, *shared)
 
     async def remove(self, name: str, caller: Caller = OWNER) -> None:
-        """Delete one of the caller's own voices. Requests that are using it finish with it."""
+        """Delete one of the caller's own voices, and unload its adapter. Requests that are using it finish with it.
+
+        A shared voice is refused, and so is an unknown name.
+        """
         own = self.stores(caller)[0]
         stamp = own.stamp(name)
         if not stamp and self.store.stamp(name):
@@ -155,7 +158,11 @@ class VoiceLibrary:
                 await self._engine.backend.remove_adapter(private_name(adapter))
 
     async def load(self, choice: VoiceChoice, caller: Caller = OWNER, language: str = "en") -> LoadedVoice:
-        """Make a voice ready to speak. `language` is the one that a built-in voice speaks its own sentence in."""
+        """Make a voice ready to speak. `language` is the one that a built-in voice speaks its own sentence in.
+
+        On its first use, a built-in voice is spoken by the model and stored, and a saved voice's adapter is loaded on
+        the workers.
+        """
         if isinstance(choice, LoadedVoice):
             return choice
         if isinstance(choice, Voice):
@@ -223,7 +230,10 @@ class VoiceLibrary:
             return await self._load_stored(store, await asyncio.to_thread(store.load, name))
 
     async def _load_builtin(self, key: tuple[str, str]) -> LoadedVoice:
-        """Load a built-in voice by its name and language. The model makes it on its first use."""
+        """Load a built-in voice by its name and language. If none is stored, the model makes it.
+
+        It is stored only if its take was good. A poor one is still used, with a warning.
+        """
         name, language = key
         engine = self._engine
         # Each model has its own, or a good model would imitate what a poor one said first.
@@ -265,7 +275,7 @@ class VoiceLibrary:
         return f"{engine.fingerprint}-{hashlib.sha256(msgspec.msgpack.encode(shaping)).hexdigest()[:16]}"
 
     async def _load_upload(self, key: object, voice: Voice, caller: Caller) -> LoadedVoice:
-        """Load a clip that came with a request. HTTP clients send the same one again and again."""
+        """Check and encode a clip that came with a request. `key` is only for the cache, since clients resend clips."""
         rate = self._engine.model.encoder_sample_rate
         async with self._turns[caller.number]:
             samples = await asyncio.to_thread(clips.decode_upload, bytes(voice.audio), rate, self._engine.config)

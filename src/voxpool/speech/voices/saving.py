@@ -87,7 +87,10 @@ class VoiceSaver:
     max_voices: int | None = None
 
     async def save(self) -> SavedVoice:
-        """Save the voice, unless the same one is there already."""
+        """Save the voice, unless the same one is there already.
+
+        Another voice of that name is refused without `replace`, and a new name is refused at `max_voices`.
+        """
         name = check_name(self.new.name)
         voice = await asyncio.to_thread(self._read)
         # A refusal should come before any costly work. The answer counts only when it is given again under the lock.
@@ -112,7 +115,10 @@ class VoiceSaver:
         return dataclasses.replace(voice, adapter=describe_adapter(new.adapter)) if new.adapter else voice
 
     async def _complete(self, voice: Voice) -> Voice:
-        """Make what the voice still lacks: the recording of a description, or a transcript."""
+        """Make what the voice still lacks: the recording of a description, or a transcript.
+
+        With an engine, a clip is refused if it still has no transcript and the model needs one.
+        """
         if voice.description:
             return await self._design(voice.description, choose_seed(voice.seed))
         if self.new.transcribe and not voice.transcript:
@@ -172,7 +178,10 @@ class VoiceSaver:
         return "saved"
 
     def _is_saved(self, name: str, voice: Voice) -> bool:
-        """True if the voice of this name was made from the same things."""
+        """True if the voice of this name was made from the same things.
+
+        With `replace`, a description without a seed and a clip to transcribe count as different, so they are made anew.
+        """
         try:
             saved = self.store.load(name)
         except InvalidRequestError:

@@ -109,7 +109,7 @@ class VoiceStore:
         self._cache = folder / ".latents"
 
     def names(self) -> list[str]:
-        """Return the name of every voice, in order."""
+        """Return the name of every voice, in order. A folder that is missing or may not be read has none."""
         return sorted(set(self._each_name()))
 
     def describe(self) -> list[dict[str, Any]]:
@@ -131,7 +131,7 @@ class VoiceStore:
         return voices
 
     def stamp(self, name: str) -> Stamp | None:
-        """Return a value that changes whenever the voice does, whoever changed it, or None if it is missing."""
+        """Return a value that changes whenever the voice does, or None if it is missing or the name is not valid."""
         try:
             status = self._path(name).stat()
         except (OSError, InvalidRequestError):
@@ -139,7 +139,10 @@ class VoiceStore:
         return status.st_ino, status.st_mtime_ns + status.st_ctime_ns, status.st_size
 
     def load(self, name: str, *, with_audio: bool = True) -> Voice:
-        """Read a voice, but for its adapter's weights."""
+        """Read a voice, but for its adapter's weights. Without `with_audio`, its audio is empty.
+
+        A missing voice is an `UnknownVoiceError`, and a damaged or newer one an `InvalidRequestError`.
+        """
         with self._open(name) as archive:
             text = _read_member(archive, "voice.json", _MAX_HEADER_BYTES)
             version = msgspec.json.decode(text, type=_Version).version
@@ -158,7 +161,10 @@ class VoiceStore:
             return _read_member(archive, "adapter", _MAX_ADAPTER_BYTES)
 
     def save(self, name: str, voice: Voice, *, replace: bool = True, adapter_weights: bytes = b"") -> None:
-        """Write a voice. With `replace=False`, one that is already there stays, so that racing servers agree."""
+        """Write a voice, and delete what was cached of the one that it replaces.
+
+        With `replace=False`, one that is already there stays and no error is raised, so that racing servers agree.
+        """
         path = self._path(name)
         # An older voxpool that shares the folder can still use a voice that needs nothing new.
         version = _VERSION if voice.stretch or voice.denoise or voice.adapter else 1
@@ -185,7 +191,7 @@ class VoiceStore:
         remove_abandoned_drafts(self.folder)
 
     def remove(self, name: str) -> None:
-        """Delete a voice, with what was cached of it."""
+        """Delete a voice, with what was cached of it, or raise an `UnknownVoiceError`."""
         # Windows and macOS would also find the file of "Anna" under "anna".
         if self.stamp(name) is None or check_name(name) not in self.names():
             raise self.unknown(name)
@@ -256,7 +262,7 @@ class VoiceStore:
         return self._cache / f"{hashlib.sha256(voice.audio).hexdigest()[:32]}-{key}"
 
     def _cached_files(self, name: str) -> list[Path]:
-        """Return every file that is cached for a voice's recording."""
+        """Return every file that is cached for a voice's recording, or none if the voice cannot be read."""
         try:
             return list(self._cache.glob(self._cache_path(self.load(name), "*").name))
         except InvalidRequestError:

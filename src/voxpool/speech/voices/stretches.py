@@ -101,7 +101,7 @@ class Recording:
         return self._stretch(*best)
 
     def last_pause(self, earliest: float, latest: float) -> float | None:
-        """Return the end of the last phrase that ends between two times, with its margin."""
+        """Return the end of the last phrase that ends between two times, with its margin, or None if none does."""
         ends = [self._stretch(index, index).end for index in range(len(self._phrases))]
         return max((end for end in ends if earliest <= end <= latest), default=None)
 

@@ -40,7 +40,7 @@ class CudaGraphs:
         return torch.cuda.graph_pool_handle()
 
     def capture(self, function: Callable[[], None], pool: Any) -> Callable[[], None]:
-        """Record the kernels that `function` launches, and return a function that replays them."""
+        """Record the kernels that `function` launches, run them once, and return a function that replays them."""
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:

@@ -93,7 +93,8 @@ def largest_that_fits(
 ) -> tuple[T, Capacity, int]:
     """Build at ever smaller capacities until the result fits in `budget` bytes, or the smallest is reached.
 
-    `build` returns what it built and the bytes that it needs. This returns both, with the capacity between them.
+    `build` returns what it built and the bytes that it needs. This returns what was built, its capacity and those
+    bytes, which for the smallest may be over the budget.
     """
     *larger, smallest = shrinking(wanted)
     for capacity in larger:

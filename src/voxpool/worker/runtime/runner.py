@@ -167,7 +167,10 @@ class Runner:
         yield self._decode, (rows,)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        """Start a step. At most `STEPS_IN_FLIGHT` steps may be launched and not yet waited for."""
+        """Start a step. At most `STEPS_IN_FLIGHT` steps may be launched and not yet waited for.
+
+        The caller must first have copied the plan's `adapter_loads` to the device.
+        """
         step, host = self._upload(plan)
         buckets = self._buckets
         rows = step.num_rows

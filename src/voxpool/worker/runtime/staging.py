@@ -114,7 +114,11 @@ class Stager:
         self.cache_hits = 0
 
     def stage(self, plan: StepPlan, host: Indices, min_run: int | None) -> StagedStep:
-        """Write the plan into `host`. Chunks of at least `min_run` positions become runs, after the loose tokens."""
+        """Write the plan into `host`, and return its sizes and the patches to upload.
+
+        Chunks of at least `min_run` positions become runs, after the loose tokens. The step must then be run, since its
+        patches count as embedded from now on.
+        """
 
         def is_run(chunk: Chunk) -> bool:
             return min_run is not None and chunk.num_positions >= min_run
@@ -182,7 +186,10 @@ class Stager:
         return row
 
     def _row_entry(self, chunk: Chunk, token: int, step: StagedStep) -> Entry:
-        """Return the values of `_ROW_FIELDS` for a chunk whose last position is the step's `token`."""
+        """Return the values of `_ROW_FIELDS` for a chunk whose last position is the step's `token`.
+
+        If that position is a patch from the host, it is added to the step's uploads.
+        """
         assert chunk.patch_index is not None
         previous = chunk.slot
         if chunk.inputs:

@@ -60,7 +60,10 @@ def load(
     is_restart: bool = False,
     report: Callable[[str], None] = logger.debug,
 ) -> Loaded:
-    """Load the model in `folder` onto the chosen device. `report` is told each stage as it begins."""
+    """Load the model in `folder` onto the chosen device. `report` is told each stage as it begins.
+
+    It raises a `ConfigError` if the model does not fit, or the device computes wrongly.
+    """
     device = open_device(choice.device)
     device.activate()
     model_config = ModelConfig.read(folder)
@@ -173,7 +176,10 @@ class _Loader:
         return Loaded(self._device, runner, self._encoder, runner.capacity, max_positions)
 
     def _fit(self, wanted: Capacity, budget: Budget) -> tuple[Runner, int]:
-        """Return the largest runner that fits in the budget, and the pages that there is room for."""
+        """Return the largest runner that fits in the budget, and the pages that there is room for.
+
+        It also compiles and checks the kernels. If even the smallest runner is too large, it raises a `ConfigError`.
+        """
 
         def build(capacity: Capacity) -> tuple[Runner, int]:
             # Otherwise its buffers would pin the blocks that loading, or a larger runner, has freed.
@@ -193,7 +199,7 @@ class _Loader:
         return runner, self._least_pages(capacity) + spare_pages
 
     def _least_pages(self, capacity: Capacity) -> int:
-        """Return the pages that hold the longest sequence, and a full step of usual ones."""
+        """Return the pages that the settings ask for, or else enough for the longest sequence and for a usual step."""
         usual_pages = min(self._longest_pages, _BLOCK_PAGES)
         return self._asked_pages or max(self._longest_pages, capacity.step_rows * usual_pages)
 

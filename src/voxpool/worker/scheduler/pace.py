@@ -78,7 +78,7 @@ class Pace:
         return max(0.0, seconds - 2 * self._mean_step_seconds) * self._rate()
 
     def _raised(self, rows: int) -> int:
-        """Return a limit on rows that is about an eighth higher."""
+        """Return a limit on rows that is about an eighth higher, up to the most that a step holds."""
         return min(self._step_rows, rows + 1 + rows // 8)
 
     def _rate(self) -> float:

@@ -95,7 +95,10 @@ class Scheduler:
         )
 
     def grant(self, sequence_id: int, credit: int, now: float, lead_seconds: float = 0.0) -> None:
-        """Let a sequence draw up to `credit` patches in all. From its first grant on, it is no longer look-ahead."""
+        """Let a sequence draw up to `credit` patches in all. From its first grant on, it is no longer look-ahead.
+
+        An unknown id is ignored.
+        """
         self._now = now
         sequence = self._find(sequence_id)
         if sequence is None:
@@ -114,9 +117,10 @@ class Scheduler:
         self._waiting.pop(sequence_id, None)
 
     def plan(self) -> StepPlan | None:
-        """Return the next step, which must then be launched, or None if there is nothing to do.
+        """Admit the waiting sequences that can be, and return the next step, or None if there is nothing to do.
 
-        It does not need the results of the steps before it.
+        The step counts as done from now on, so it must be launched. Planning does not need the results of the steps
+        before it.
         """
         plan = StepPlan([], planned_at=self._now)
         self._is_full = False
@@ -134,7 +138,10 @@ class Scheduler:
         return plan if plan.chunks or plan.adapter_loads else None
 
     def finish(self, plan: StepPlan, result: StepResult, now: float) -> list[Outcome | None]:
-        """Record a step's results, and return each row's outcome. It is None if the sequence had already ended."""
+        """Record a step's results, drop the sequences that they end, and return each row's outcome.
+
+        That is None if the sequence had already ended.
+        """
         rows = plan.rows
         began = max(plan.planned_at, self._last_finish)
         self._now = now
@@ -207,7 +214,10 @@ class Scheduler:
         return self._now + (_FAR_AHEAD_IN_A_CROWD_SECONDS if in_a_crowd else _FAR_AHEAD_SECONDS)
 
     def _over_their_share(self, newcomer: Sequence) -> list[Sequence]:
-        """Return the running sequences, of the newcomer's rank, of a caller that holds at least two slots more."""
+        """Return the running sequences, of the newcomer's rank, of a caller that holds at least two slots more.
+
+        There are none until the newcomer needs its slot.
+        """
         caller = self._turns.caller_with_more_than(newcomer.caller)
         if caller is None or newcomer.needed_at > self._now:
             return []
@@ -237,7 +247,10 @@ class Scheduler:
         return self._pace.slots_freed_within(self._max_wait, patches_drawn)
 
     def _place_adapter(self, sequence: Sequence, plan: StepPlan) -> bool:
-        """See to it that the sequence's adapter is on the device, and return False if no adapter slot can be had."""
+        """Have the plan load the sequence's adapter unless it is on the device. Return False if no slot can be had.
+
+        That may evict another adapter, and send its sequences back to wait.
+        """
         adapter = sequence.adapter
         assert adapter is not None
         if adapter in self._adapter_slots:
@@ -253,7 +266,10 @@ class Scheduler:
         return True
 
     def _evict_adapter(self, newcomer: Sequence) -> int | None:
-        """Free and return the slot of an adapter whose sequences would all give way, or None if there is none."""
+        """Free and return the slot of an adapter whose sequences would all give way, or None if there is none.
+
+        Those sequences are sent back to wait.
+        """
         victims = self._would_give_way(newcomer)
         staying = self._adapter_users - Counter(victim.adapter for victim in victims)
         spare = [adapter for adapter in self._adapter_slots if not staying[adapter]]
@@ -306,7 +322,10 @@ class Scheduler:
         self._counts["preemptions"] += 1
 
     def _next_chunk(self, sequence: Sequence, count: int) -> Chunk:
-        """Return the chunk for a sequence's next `count` positions, and count them as computed."""
+        """Return the chunk for a sequence's next `count` positions, and count them as computed.
+
+        Pages that it fills enter the prefix cache. If it draws a patch, the sequence's deadline moves on by that.
+        """
         assert sequence.slot is not None
         start = sequence.num_computed
         end = start + count

@@ -63,7 +63,7 @@ class Turns:
     def head_start(self, runnable: list[Sequence]) -> list[Sequence]:
         """Return the other callers' new sequences, if one caller holds over two thirds of the slots.
 
-        They get a short step of their own. They never get two in a row, so that a stream of newcomers starves nobody.
+        They get a short step of their own. The next call then returns none, so that newcomers starve nobody.
         """
         newcomers = []
         [(heaviest, its_slots)] = self._slots.most_common(1)
