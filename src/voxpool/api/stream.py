@@ -1,6 +1,8 @@
 """What `generate` returns: a request's audio, and what its other events have said."""
 
+import asyncio
 import os
+import sys
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
@@ -74,24 +76,46 @@ class AsyncSpeech(SpeechDetails, AsyncGenerator[Samples, None]):
         self._book = book
         # The generator must not refer to `self`. In a cycle, a dropped stream would go on until a garbage collection.
         self._chunks = _read_chunks(engine, project, build_request, self._timeline)
+        self._in_use = asyncio.Lock()  # A generator can be neither read nor closed while it is running.
+        self._reader: asyncio.Task[Any] | None = None  # The task that is waiting for a chunk.
+        self._is_closed = False
 
-    def __anext__(self) -> Any:
-        return self._chunks.__anext__()
+    async def __anext__(self) -> Samples:
+        async with self._in_use:
+            if self._is_closed:
+                raise StopAsyncIteration
+            reader = asyncio.current_task()
+            assert reader
+            self._reader = reader
+            earlier_cancels = reader.cancelling() if sys.version_info >= (3, 11) else 0
+            try:
+                return await self._chunks.__anext__()
+            except asyncio.CancelledError:
+                # `aclose` cancels only this read. If anyone else has cancelled the task too, that stands.
+                if not self._is_closed or (sys.version_info >= (3, 11) and reader.uncancel() > earlier_cancels):
+                    raise
+                raise StopAsyncIteration from None
+            finally:
+                self._reader = None
 
     def asend(self, value: None) -> Any:
         """Read the next chunk."""
-        return self._chunks.asend(value)
+        return self.__anext__()
 
     def athrow(self, *error: Any) -> Any:
         """End the stream with an error."""
         return self._chunks.athrow(*error)
 
-    def aclose(self) -> Any:
-        """Cancel what is left of the speech."""
-        return self._chunks.aclose()
+    async def aclose(self) -> None:
+        """Cancel what is left of the speech. For a task that is reading it, the stream ends there, with no error."""
+        if self._reader and not self._is_closed:
+            self._reader.cancel()
+        self._is_closed = True
+        async with self._in_use:
+            await self._chunks.aclose()
 
     async def to_array(self) -> Samples:
-        """Return all the audio that has not been read yet."""
+        """Return all the audio that has not been read yet, up to the end or to a close."""
         chunks = [chunk async for chunk in self]
         return np.concatenate(chunks) if chunks else np.empty(0, np.float32)
 
@@ -108,7 +132,7 @@ class AsyncSpeech(SpeechDetails, AsyncGenerator[Samples, None]):
         """Write the audio that has not been read yet, and return the files. Each appears only when it is whole.
 
         The format is by default the one that the extension names. A book's file gets its chapters and its tags, and a
-        path that ends in a slash gets a file for each chapter.
+        path that ends in a slash gets a file for each chapter. A stream that is closed before its end raises an error.
         """
         given = checked(
             OutputSettings, format=format, sample_rate=sample_rate, loudness=loudness, preset=preset, bitrate=bitrate
@@ -122,6 +146,8 @@ class AsyncSpeech(SpeechDetails, AsyncGenerator[Samples, None]):
                 await recorder.write([chunk], self._timeline.chapter)
             if not recorder.files:
                 raise InvalidRequestError("The stream has already been read or closed, so there is nothing to save.")
+            if self.finish_reason is None:
+                raise InvalidRequestError(f"The stream was closed before its end, so {path} was not completed.")
             await recorder.finish()
         return [file.path for file in recorder.files]
 

@@ -43,7 +43,10 @@ class _LoopThread:
         await self._closing.wait()
 
     def run(self, call: Callable[[], Awaitable[R]]) -> R:
-        """Make a call on the loop, and wait for its result. Ctrl-C cancels it."""
+        """Make a call on the loop, and wait for its result. Ctrl-C cancels it.
+
+        It raises a `WorkerDiedError` after `close`, if `close` cuts the call short, and in a forked process.
+        """
 
         async def run_on_loop() -> R:
             return await call()
@@ -62,7 +65,7 @@ class _LoopThread:
                 future.cancel()
 
     def close(self) -> None:
-        """End the loop and its thread."""
+        """Cancel all that runs on the loop, and wait for its thread to end, unless this is that thread."""
         with self._lock:
             if not self._closed:
                 self._closed = True
@@ -80,7 +83,7 @@ class Speech(SpeechDetails, Generator[Samples, None, None]):
         self._stream = stream
 
     def to_array(self) -> Samples:
-        """Return all the audio that has not been read yet."""
+        """Return all the audio that has not been read yet, up to the end or to a close."""
         return self._engine._thread.run(self._stream.to_array)
 
     def save(
@@ -114,9 +117,8 @@ class Speech(SpeechDetails, Generator[Samples, None, None]):
         raise error
 
     def close(self) -> None:
-        """Cancel what is left of the speech."""
-        # A stopped engine has nothing left to cancel, and an interrupted read is cancelling the work itself.
-        with contextlib.suppress(RuntimeError):
+        """Cancel what is left of the speech. For a thread that is reading it, the stream ends there, with no error."""
+        with contextlib.suppress(WorkerDiedError):  # A stopped engine has nothing left to cancel.
             self._engine._thread.run(self._stream.aclose)
 
 

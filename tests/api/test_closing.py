@@ -1,0 +1,94 @@
+"""A stop button: closing a stream while another task or thread reads it."""
+
+import asyncio
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.commands import fake  # noqa: F401
+from tests.support.processes import PATIENCE
+from voxpool import AsyncVoxCPM, InvalidRequestError, SyncVoxCPM
+
+pytestmark = pytest.mark.usefixtures("fake")
+
+
+async def stalling_text(text="Here is the first sentence. And "):
+    """A text whose writer never goes on, so that only a close can end its reader."""
+    yield text
+    await asyncio.Event().wait()
+
+
+async def has_audio(speech):
+    while not (speech.segments and speech.segments[0].end):
+        await asyncio.sleep(0.001)
+
+
+@pytest.fixture
+async def model(tmp_path):
+    async with AsyncVoxCPM(voices_dir=tmp_path / "voices") as started:
+        yield started
+
+
+async def test_the_reading_task_ends_with_the_audio_so_far_and_can_go_on(model):
+    speech = model.generate(stalling_text())
+
+    async def read_two():
+        return await speech.to_array(), await model.generate("Next.").to_array()
+
+    reading = asyncio.create_task(read_two())
+    await has_audio(speech)
+    await asyncio.gather(speech.aclose(), speech.aclose())
+    first, second = await asyncio.wait_for(reading, PATIENCE)
+    assert len(first) and len(second) and speech.finish_reason is None
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 does not count a task's cancellations.")
+async def test_a_reader_that_is_also_cancelled_stays_cancelled(model):
+    speech = model.generate(stalling_text())
+    reading = asyncio.create_task(speech.to_array())
+    await has_audio(speech)
+    reading.cancel()
+    await speech.aclose()
+    await asyncio.wait([reading])
+    assert reading.cancelled()
+
+
+async def test_a_text_may_close_its_own_speech(model):
+    async def text():
+        yield "Here is the first sentence. And "
+        await has_audio(speech)
+        await speech.aclose()
+
+    speech = model.generate(text())
+    assert len(await asyncio.wait_for(speech.to_array(), PATIENCE)) and speech.finish_reason is None
+
+
+async def test_a_save_that_is_cut_short_leaves_the_old_file(model, tmp_path):
+    path = tmp_path / "speech.wav"
+    path.write_bytes(b"old")
+    speech = model.generate(stalling_text())
+    saving = asyncio.create_task(speech.save(path))
+    await has_audio(speech)
+    await speech.aclose()
+    with pytest.raises(InvalidRequestError, match="closed"):
+        await asyncio.wait_for(saving, PATIENCE)
+    assert path.read_bytes() == b"old"
+
+
+def test_another_thread_ends_a_read_and_frees_the_work_folder(tmp_path):
+    is_read = threading.Event()
+
+    async def text():
+        is_read.set()
+        async for piece in stalling_text("And "):
+            yield piece
+
+    with ThreadPoolExecutor(1) as threads, SyncVoxCPM(voices_dir=tmp_path / "voices") as blocking:
+        speech = blocking.generate(text(), work_dir=tmp_path / "parts")
+        reading = threads.submit(list, speech)
+        assert is_read.wait(PATIENCE)
+        speech.close()
+        assert len(blocking.generate("Next.", work_dir=tmp_path / "parts").to_array())
+        assert reading.result(PATIENCE) == []
