@@ -251,9 +251,9 @@ class _FfmpegStream:
         self._position = 0
         self._outbox: Any = _Outbox()
         self._container = av.open(self._outbox, "w", format=container, container_options=options)
-        self._stream: Any = self._container.add_stream(encoder, rate=rate, layout="mono", bit_rate=1000 * kbps)
-        if codec == "aac":
-            self._stream.options = dict(AAC_OPTIONS)
+        self._stream: Any = self._container.add_stream(
+            encoder, rate=rate, options=AAC_OPTIONS if codec == "aac" else {}, layout="mono", bit_rate=1000 * kbps
+        )
 
     def encode(self, pcm: Pcm) -> bytes:
         """Return the bytes that are ready after these samples."""

@@ -111,9 +111,8 @@ def _new_film(
     with av.open(file, "w", format=muxer, container_options=options) as output:
         try:
             copies = {stream.index: _copy_stream(stream, output) for stream in kept}
-            sound = output.add_stream(encoder, rate=_SAMPLE_RATE, layout="mono", bit_rate=_BITRATE)
-            if encoder == "aac":
-                sound.options = dict(AAC_OPTIONS)
+            tuning = AAC_OPTIONS if encoder == "aac" else {}
+            sound = output.add_stream(encoder, rate=_SAMPLE_RATE, options=tuning, layout="mono", bit_rate=_BITRATE)
             if "title" in source.metadata:
                 output.metadata["title"] = source.metadata["title"]
             output.metadata.update(labels)
