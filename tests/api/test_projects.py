@@ -119,6 +119,8 @@ async def test_a_batch_takes_mappings_and_waits_for_room_in_the_queue(backend, t
         assert any("shivawn" in text for text in backend.texts())
         with pytest.raises(InvalidRequestError, match="speeed"):
             await model.batch(jobs, tmp_path / "out", speeed=2)
+        with pytest.raises(InvalidRequestError, match="not one mapping"):
+            await model.batch({"greeting": "Hello."}, tmp_path / "out")
 
 
 def test_a_dub_gives_its_segments_and_doubts(model, tmp_path):

@@ -58,6 +58,8 @@ def read_rows(path: Path, encoding: str | None = None) -> list[Row]:
 
 def make_rows(jobs: Iterable[Mapping[str, Any] | str]) -> list[Row]:
     """Make rows of a program's own jobs. A string is a row that has only a text."""
+    if isinstance(jobs, Mapping):  # Its keys would be spoken.
+        raise InvalidRequestError('jobs must be a list, as in [{"id": "hello", "text": "Hello."}], not one mapping.')
     rows = [_object_row(number, {"text": job} if isinstance(job, str) else job) for number, job in enumerate(jobs, 1)]
     if not rows:
         raise InvalidRequestError("There are no jobs.")

@@ -153,8 +153,7 @@ def _check_first_cue(preamble: list[str]) -> None:
 def _check_no_lost_cue(body: list[str], first_line: int) -> None:
     """Refuse a cue's number that has text after it and no times, since that text would be spoken at the wrong time."""
     for index in range(1, len(body) - 1):
-        has_text_before = any(body[:index])
-        if has_text_before and not body[index - 1] and body[index].isdecimal() and body[index + 1]:
+        if not body[index - 1] and body[index].isdecimal() and body[index + 1] and any(body[:index]):
             raise InvalidRequestError(_describe_broken_times(body[index + 1], first_line + index + 1))
 
 
