@@ -96,7 +96,7 @@ def test_an_m4b_too_long_for_32_bits_has_the_same_audio_and_chapters(monkeypatch
         writer = AudioFileWriter(file := io.BytesIO(), "m4b", 24000)
         writer.write(np.tile(TONE, 12))
         writer.end_piece(is_last=True)
-        writer.close([Chapter(0, "One"), Chapter(7.5, "Two")])
+        writer.complete([Chapter(0, "One"), Chapter(7.5, "Two")])
         with av.open(io.BytesIO(file.getvalue())) as read:
             return file.getvalue(), (read.duration, read.chapters())
 

@@ -74,7 +74,7 @@ class AsyncVoxCPM:
         return self._engine.model_info()
 
     async def encode_latents(self, wav: bytes, wav_format: str | None = None, *, role: Role = "prompt") -> bytes:
-        """Return float32 `[frames, feat_dim]` for an audio file's bytes. The format is recognised by content."""
+        """Return float32 `[frames, feat_dim]` for an audio file's bytes. Their content decides, not `wav_format`."""
         return await self._engine.encode_latents(wav, role)
 
     async def add_prompt(self, wav: bytes, wav_format: str | None, prompt_text: str) -> str:
@@ -85,7 +85,7 @@ class AsyncVoxCPM:
         return prompt_id
 
     async def remove_prompt(self, prompt_id: str) -> None:
-        """Forget a prompt that `add_prompt` kept."""
+        """Forget a prompt that `add_prompt` kept. An unknown id raises an `UnknownPromptError`."""
         self._prompt(prompt_id)
         del self._prompts[prompt_id]
 
@@ -193,6 +193,8 @@ class AsyncVoxCPM:
         wrong is spoken again if none of it has been delivered. `buffered` delivers only whole segments, so that every
         one can be, and `verify` also listens to each. `timestamps` fills the stream's `words`.
 
+        Work starts with the first read, which is also what refuses most bad arguments.
+
         `language` is a code such as "de", which is otherwise detected. `lexicon` maps words to how they are said.
 
         `work_dir` keeps each segment and the arguments, so that a later call speaks only what has changed. `retake` has
@@ -231,7 +233,8 @@ class AsyncVoxCPM:
         """Speak each row of a jobs file, or each of some mappings or texts, into a folder, as `voxpool batch` does.
 
         `defaults` are the columns of a row that lacks them, such as `voice` and `format`. It returns each row's entry
-        in the manifest. A bad row stops no other, and has its reason in the entry's `error`.
+        in the manifest. A bad row stops no other, and has its reason in the entry's `error`. Rows that an earlier
+        run finished are not spoken again, and the files of rows that are gone or now fail are set aside.
         """
         return await projects.run_batch(self._engine, self._adapters, jobs, Path(folder), encoding, lexicon, defaults)
 
@@ -262,7 +265,7 @@ class AsyncVoxCPM:
         )
 
     def _prompt(self, prompt_id: str) -> Conditioning:
-        """Return a prompt that `add_prompt` kept."""
+        """Return a prompt that `add_prompt` kept, or raise an `UnknownPromptError`."""
         if prompt_id not in self._prompts:
             raise UnknownPromptError(f"Prompt with id {prompt_id!r} not found.")
         return self._prompts[prompt_id]

@@ -59,7 +59,10 @@ def forgetting_given(generate: Callable[P, R]) -> Callable[P, R]:
 
 
 def recall_options(project: Project, engine: Engine, adapters: Adapters, given: Mapping[str, Any]) -> SpeechOptions:
-    """Return the options that were given, over those that the work folder remembers, if there is one."""
+    """Return the options that were given, over those that the work folder remembers, if there is one.
+
+    It also has the project remember them, with the engine's settings and the adapter.
+    """
     options = SpeechOptions.checked(**given)
     if project.work is None:
         return options
@@ -80,7 +83,7 @@ async def run_batch(
     lexicon: Mapping[str, str] | None,
     defaults: Mapping[str, Any],
 ) -> list[Entry]:
-    """Run a batch to its end, and return its rows' entries."""
+    """Run a batch to its end, and return its rows' entries. A row's failure is in its entry, and is not raised."""
     source = None
     if isinstance(jobs, str | os.PathLike):
         source = Path(jobs).name
@@ -105,7 +108,7 @@ async def run_dub(
     voice: str | None,
     arguments: Mapping[str, Any],
 ) -> SpeechDetails:
-    """Run a dub to its end. `arguments` are its settings, those of its file, and the options of its speech."""
+    """Write a dub, and return its details. `arguments` are its settings, its file's, and its speech's options."""
     given = dict(arguments)
 
     def take_fields(names: Iterable[str]) -> dict[str, Any]:
@@ -138,7 +141,10 @@ def _with_defaults_given(forget: Iterable[str], given: Mapping[str, Any]) -> lis
 
 
 def _recall_adapter(project: Project, adapters: Adapters, name: str | None) -> str | None:
-    """Return the name of the adapter to speak with: the one given, or the registered one that the last run had."""
+    """Return the name of the adapter to speak with: the one given, or the registered one that the last run had.
+
+    It sets `project.adapter` to that adapter's digest. One that is needed and not registered is refused.
+    """
     if name is not None and name not in adapters:
         raise InvalidRequestError(f"No adapter is registered as {name!r}. Call register_lora first.")
     given = AdapterSettings()

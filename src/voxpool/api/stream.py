@@ -155,7 +155,10 @@ class AsyncSpeech(SpeechDetails, AsyncGenerator[Samples, None]):
 async def _read_chunks(
     engine: Engine, project: Project, build_request: Callable[[], SpeechRequest], timeline: Timeline
 ) -> AsyncGenerator[Samples, None]:
-    """Give a request's audio a chunk at a time, and keep its timeline as far as the chunks that have been given."""
+    """Give a request's audio a chunk at a time, and keep its timeline as far as the chunks that have been given.
+
+    It holds the project's work folder from the first read until it ends or is closed.
+    """
     # Programs for nano-vllm-voxcpm guard only their reads, so the arguments are checked by the first one.
     request = build_request()
     num_samples = 0

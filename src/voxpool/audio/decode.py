@@ -33,6 +33,9 @@ def decode_audio(data: bytes, sample_rate: int, *, min_seconds: float, max_secon
     """Decode a file, recognised by its content, to mono at `sample_rate`. This blocks, so use a thread.
 
     All that can be decoded is used: a file may be cut short, damaged in places, or several files joined.
+
+    Audio that is outside the limits is refused, never cut. Channels are averaged, but if they cancel out the first is
+    taken.
     """
     if not data:
         raise InvalidRequestError("The audio is empty (0 bytes).")
@@ -118,7 +121,7 @@ def _resample(blocks: Iterator[_Block], sample_rate: int) -> Samples:
 
 
 def _decode_blocks(data: bytes) -> Iterator[_Block]:
-    """Decode a file into blocks of floats, with all their channels."""
+    """Decode a file into blocks of floats, with all their channels. What cannot be decoded is skipped silently."""
     import av
 
     frames = (frame for file in _limit_count(_split_chained_ogg(data)) for frame in _decode_frames(file))
@@ -154,7 +157,7 @@ def _split_chained_ogg(data: bytes) -> Iterator[bytes]:
 
 
 def _decode_frames(data: bytes) -> Iterator[Any]:
-    """Give every `av.AudioFrame` that can be decoded from a file's first audio track."""
+    """Give every `av.AudioFrame` that can be decoded from a file's first audio track. A bad file gives none."""
     import av
 
     with (

@@ -72,7 +72,7 @@ FILE_FORMATS = FORMATS | {
 
 
 def format_of_path(path: str | PurePath) -> str:
-    """Return the format that a file name's extension asks for."""
+    """Return the format that a file name's extension asks for, or refuse an unknown extension."""
     by_extension = {extension: name for name, spec in FILE_FORMATS.items() for extension in spec.extensions}
     try:
         return by_extension[PurePath(path).suffix.lower()]
@@ -86,7 +86,10 @@ def extension_of(format: str) -> str:
 
 
 def output_rate(format: str, input_rate: int, sample_rate: int | None = None) -> int:
-    """Return the rate to encode at: the one asked for, else the input's if the format allows it, else its highest."""
+    """Return the rate to encode at: the one asked for, else the input's if the format allows it, else its highest.
+
+    An unknown format is refused, and so is a `sample_rate` that the format lacks.
+    """
     if format not in FILE_FORMATS:
         raise InvalidRequestError(f"The audio format must be one of {', '.join(FILE_FORMATS)}.")
     rates = FILE_FORMATS[format].rates
@@ -113,7 +116,10 @@ def legal_bitrates(codec: Codec, rate: int) -> Sequence[int]:
 
 
 def choose_bitrate(codec: Codec, rate: int, asked_kbps: int | None, default_kbps: int) -> int:
-    """Return the highest legal bit rate up to the one asked for, or up to the default. It is 0 if there is none."""
+    """Return the highest legal bit rate up to the one asked for, or up to the default, in kbps.
+
+    If all are higher it is the lowest, and for a codec that has none it is 0. AAC's default falls at low sample rates.
+    """
     legal = legal_bitrates(codec, rate)
     if codec == "aac":
         default_kbps = min(default_kbps, 3 * rate // 1000)  # More than three bits a sample is not heard.

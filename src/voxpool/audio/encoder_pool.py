@@ -37,7 +37,10 @@ class EncoderPool:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 
     async def encode(self, piece: Piece) -> list[bytes]:
-        """Return a piece's packets, or raise a `HelperError`."""
+        """Return a piece's packets, or raise a `HelperError`.
+
+        The pool's first minute of audio is encoded in its threads, and the rest in processes that this starts.
+        """
         self._seconds_given += len(piece.pcm) / 2 / piece.settings.rate
         if self._seconds_given <= _SECONDS_IN_THREADS:
             return await self.run(encode_piece, piece)

@@ -22,7 +22,7 @@ class AudioFileWriter:
     """Encodes a file on one core: call `write` with each chunk in order, then `finish` once, from one thread at a time.
 
     The caller opens and closes the file, which must be empty and seekable. To encode elsewhere, use `convert`,
-    `convert_rest`, `add_packets` and `close` in place of those two.
+    `convert_rest`, `add_packets` and `complete` in place of those two.
     """
 
     def __init__(
@@ -57,14 +57,17 @@ class AudioFileWriter:
         """Encode what is still held, and complete the file."""
         self.encode(self.convert_rest())
         self.end_piece(is_last=True)
-        self.close()
+        self.complete()
 
     def convert(self, samples: Samples) -> Pcm:
-        """Return samples as the codec takes them. Each must then reach the file, through `encode` or as packets."""
+        """Return samples as the codec takes them, and count them into the file's length and checksum.
+
+        So each must then reach the file, through `encode` or as packets.
+        """
         return self._count(self._converter.convert(samples))
 
     def convert_rest(self) -> Pcm:
-        """Return what the resampler still holds after the last samples."""
+        """Return what the resampler still holds after the last samples, counted as by `convert`."""
         return self._count(self._converter.finish())
 
     def encode(self, pcm: Pcm) -> None:
@@ -83,8 +86,8 @@ class AudioFileWriter:
         """Store the next packets."""
         self._container.add(packets)
 
-    def close(self, chapters: Sequence[Chapter] = ()) -> None:
-        """Complete the file after its last packet. Only MP4 keeps the chapters."""
+    def complete(self, chapters: Sequence[Chapter] = ()) -> None:
+        """Write the file's end and its true header after its last packet. Only MP4 keeps the chapters."""
         self._container.finish(Summary(self._num_samples, self._checksum.digest()[:16], chapters))
 
     def _count(self, pcm: Pcm) -> Pcm:

@@ -68,7 +68,7 @@ def write_film(
 
 @contextlib.contextmanager
 def _open_film(film: Path) -> Iterator[Any]:
-    """Open a film for reading, or say why it is none."""
+    """Open a film for reading. Refuse one that cannot be read, or has no picture that could be copied."""
     import av
 
     with contextlib.ExitStack() as opened:
@@ -100,7 +100,10 @@ def _pictures(source: Any) -> list[Any]:
 def _new_film(
     source: Any, file: IO[bytes], path: Path, labels: dict[str, str]
 ) -> Iterator[tuple[Any, dict[int, Any], Any]]:
-    """Begin the output. Give it, its copy of each source stream by that stream's index, and its stream of sound."""
+    """Begin the output. Give it, its copy of each source stream by that stream's index, and its stream of sound.
+
+    The title and the chapters are copied now. A picture that the output's format cannot hold is refused.
+    """
     import av
 
     muxer, encoder = FILM_FORMATS[path.suffix.lower()]

@@ -37,7 +37,7 @@ class FilterChain:
         return [out.to_ndarray()[0].astype(np.float32) for out in self.process_frame(frame)]
 
     def process_frame(self, frame: Any) -> Iterator[Any]:
-        """Give the frames that are ready after this `av.AudioFrame`. None ends the input."""
+        """Push an `av.AudioFrame`, or None to end the input, and give the frames that are ready. Read it to its end."""
         self._graph.push(frame)
         while True:
             try:

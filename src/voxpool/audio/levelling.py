@@ -47,7 +47,10 @@ class LevellingWriter:
         self._chapter_ends.append(position)
 
     async def write(self, samples: Samples) -> None:
-        """Take the next samples, and start to pass on each chapter that they complete."""
+        """Take the next samples, and start to pass on each chapter that they complete.
+
+        This waits if too many chapters are queued, and raises the error of an earlier one that failed.
+        """
         while self._chapter_ends and self._chapter_ends[0] <= self._position + len(samples):
             length = self._chapter_ends.popleft() - self._position
             await self._hold(samples[:length])
@@ -96,7 +99,7 @@ class LevellingWriter:
             self._waiting.popleft()
 
     async def _pass_on(self, chapter: Leveller, previous: "asyncio.Task[None] | None") -> None:
-        """Measure a chapter at once, and write it to the output at its level after the previous one."""
+        """Measure a chapter at once, write it out at its level after the previous one, and delete it from the disk."""
         await self._pool.run(chapter.measure)
         if previous:
             await previous

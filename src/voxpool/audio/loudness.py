@@ -66,12 +66,15 @@ class Leveller:
         self._gains: _Floats = np.empty(0, np.float32)  # At each edge of a hop, from 16 bits to the levelled sample.
 
     def write(self, samples: Samples) -> None:
-        """Keep the next samples. This does no more, since the speech waits for it."""
+        """Keep the next samples on disk, rounded and clipped to 16 bits. This does no more, as the speech waits."""
         self._spool.write(to_pcm(samples).data)
         self._num_samples += len(samples)
 
     def measure(self) -> None:
-        """Find the gains for all the audio that was written, of which there must be some."""
+        """Find the gains for all the audio that was written, of which there must be some.
+
+        Silence, and audio of under 400 ms, cannot be measured, and only have their peaks limited.
+        """
         measured = [self._peaks_and_powers(pcm) for pcm in self._read()]
         peaks = np.concatenate([peaks for peaks, _ in measured])
         powers = np.concatenate([powers for _, powers in measured])
@@ -112,7 +115,7 @@ class Leveller:
         return peaks, (spectra * _k_weights(self._block, self._rate)).sum(axis=1)
 
     def _find_gain(self, peaks: _Floats, powers: _Floats) -> float:
-        """Return the gain in dB that reaches the level after the limiter has taken its share."""
+        """Return the gain in dB that reaches the level after the limiter. It is 0 for silence, and under 400 ms."""
         measured = self._integrate(powers)
         if measured <= _SILENCE_DB:
             return 0.0

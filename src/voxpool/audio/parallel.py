@@ -73,7 +73,7 @@ class PauseCutter:
         return Cut(self._held, begins_piece=not self._has_begun, ends_piece=True, is_last=True)
 
     def _give_scanned(self, *, ends_piece: bool) -> Cut:
-        """Return the frames that have been scanned, and hold them no longer."""
+        """Return the frames that have been scanned and hold them no longer, as the end of a piece or a part of one."""
         cut = Cut(self._held[: self._num_scanned], not self._has_begun, ends_piece)
         self._held = self._held[self._num_scanned :]
         self._num_scanned = 0
@@ -127,7 +127,10 @@ class ParallelWriter:
             self._draft.__exit__(GeneratorExit, GeneratorExit(), None)
 
     def _open(self) -> AudioFileWriter:
-        """Return the file's writer, after opening the file if this is the first call."""
+        """Return the file's writer, or raise a `ValueError` once the file is closed or complete.
+
+        The first call opens the file, and makes the cutter if the codec is a compressed one.
+        """
         with self._draft_lock:
             if self._is_closed:
                 raise ValueError("The track is closed.")
@@ -154,7 +157,10 @@ class ParallelWriter:
         return [*self._cutter.feed(writer.convert_rest()), self._cutter.finish()]
 
     async def _encode(self, cut: Cut) -> None:
-        """Hand a whole piece to the pool. Part of a long one is encoded here, once all before it is stored."""
+        """Queue a whole piece for the pool, without waiting: it is `write` that limits the queue.
+
+        Part of a long piece is encoded into the file before this returns, once all before it is stored.
+        """
         assert self._writer
         if cut.begins_piece and cut.ends_piece:
             piece = Piece(self._writer.settings, cut.pcm.tobytes(), cut.is_last)
@@ -182,7 +188,7 @@ class ParallelWriter:
 
     def _complete(self) -> None:
         """Write the file's end, and give it its name. Its buffers are freed, since a caller may keep many tracks."""
-        self._open().close(self._chapters)
+        self._open().complete(self._chapters)
         with self._draft_lock:
             self._is_closed = True
             self._draft.close()

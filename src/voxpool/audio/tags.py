@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 logger = logging.getLogger("voxpool.projects")  # The commands print this log's warnings.
 
-_MAX_COVER_BYTES = 16_000_000  # FLAC's limit is the lowest.
+MAX_COVER_BYTES = 16_000_000  # FLAC's limit is the lowest.
 _MAX_TEXT_BYTES = 1000
 _IMAGE_TYPES = {b"\xff\xd8": ("jpeg_pipe", "image/jpeg"), b"\x89P": ("png_pipe", "image/png")}
 
@@ -43,7 +43,11 @@ class Tags:
     model: str = ""  # The name of the model that spoke.
 
     def texts(self, content_id: str) -> dict[str, str]:
-        """Return the tags that are text, under FFmpeg's names for them. `content_id` identifies the audio."""
+        """Return the tags that are text, under FFmpeg's names for them. `content_id` identifies the audio.
+
+        Each is cut to one line of 1,000 bytes. "comment" and "AIGC", which say that the speech is synthetic, are always
+        there.
+        """
         spoken_by = f" with the model {self.model}" if self.model else ""
         track = f"{self.track}/{self.num_tracks}" if self.num_tracks else str(self.track)
         texts = {
@@ -79,12 +83,12 @@ def one_line(text: str, max_bytes: int = _MAX_TEXT_BYTES) -> str:
 
 @functools.lru_cache(maxsize=1)  # A book's chapters share one cover, and one warning is enough.
 def read_cover(image: bytes) -> Cover | None:
-    """Return an image file as a cover. If files cannot hold it, warn and return None."""
+    """Return an image file as a cover, or None if it is empty. If files cannot hold it, warn and return None."""
     if not image:
         return None
     import av
 
-    if image[:2] in _IMAGE_TYPES and len(image) <= _MAX_COVER_BYTES:
+    if image[:2] in _IMAGE_TYPES and len(image) <= MAX_COVER_BYTES:
         demuxer, media_type = _IMAGE_TYPES[image[:2]]
         try:
             with av.open(io.BytesIO(image), "r", format=demuxer) as source:

@@ -67,7 +67,7 @@ class TrackOptions:
 
     @property
     def level(self) -> Level | None:
-        """The level that each chapter is brought to, if any."""
+        """The level that each chapter is brought to, if any. For MP3 it is a little higher, as LAME lowers it."""
         if self.preset:
             return acx.LEVEL
         if self.loudness is None:
@@ -75,7 +75,10 @@ class TrackOptions:
         return Level(self.loudness + _LAME_LOSS_DB if self.format == "mp3" else self.loudness)
 
     def output_rate(self, input_rate: int) -> int:
-        """Return the track's sample rate. Unless one was asked for, it is the nearest that has the bit rate."""
+        """Return the track's sample rate. Unless one was asked for, it is the nearest that has the bit rate.
+
+        A sample rate or a bit rate that the format lacks is refused.
+        """
         if self.preset:
             return acx.SAMPLE_RATE
         rate = output_rate(self.format, input_rate, self.sample_rate)
@@ -156,7 +159,10 @@ class Track:
             self._writer.end_chapter_at(position)
 
     async def write(self, chunks: list[Samples]) -> None:
-        """Take the next audio, which the caller must not change afterwards. This waits only if the output is behind."""
+        """Take the next audio, which the caller must not change afterwards. This waits only if the output is behind.
+
+        A file's audio is written in the background, so its failure may be raised by a later call or by `finish`.
+        """
         length = sum(map(len, chunks))
         self._held += chunks
         self._num_held += length

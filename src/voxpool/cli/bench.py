@@ -48,8 +48,8 @@ def bench(
     show = options.note if as_json else print
     tried: dict[int, Trial] = {}
 
-    def is_carried(count: int) -> bool:
-        """Run a trial, and show its row."""
+    def run_trial(count: int) -> bool:
+        """Run a trial, keep it and show its row. Return whether its listeners were carried."""
         tried[count] = trials.run(count)
         show(_row(tried[count]))
         return tried[count].carried
@@ -60,9 +60,9 @@ def bench(
         num_workers = len(server.workers())
         show(_HEADINGS)
         if listeners:
-            most = max(filter(is_carried, listeners), default=0)
+            most = max(filter(run_trial, listeners), default=0)
         else:
-            most = find_most(max(1, int(_GUESSED_SHARE * trials.full_rate())), is_carried)
+            most = find_most(max(1, int(_GUESSED_SHARE * trials.full_rate())), run_trial)
 
     carried = min(most, round(tried[most].heard)) if most else 0
     plan = _plan(tried[most], carried, num_workers, flags) if carried and not listeners else None

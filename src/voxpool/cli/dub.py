@@ -53,7 +53,7 @@ def dub(
     if not output:
         raise InvalidRequestError("Name the output, as in -o dub.wav.")
     destination = choose_destination(output, audio, settings)
-    run.check(destination, [("the subtitle file", file), ("--video", settings.video)])
+    run.prepare(destination, [("the subtitle file", file), ("--video", settings.video)])
 
     async def write(engine: Engine, timeline: Timeline, on_segment: Callable[[str], None]) -> Recorder:
         job = Dub(sentences, run.options, run.voice, settings, run.project)

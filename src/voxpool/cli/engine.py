@@ -34,7 +34,7 @@ ConfigFlags = Annotated[EngineConfig, Flags(skip=("max_queued_requests", "max_wa
 
 
 def sized_for(config: EngineConfig, num_segments: int, adapter: AdapterSource | None = None) -> EngineConfig:
-    """Return the configuration with room for the adapter, and with enough sequences for so many segments.
+    """Return the configuration with room for the adapter, and a sequence for each segment, within bounds.
 
     A server's number of sequences would only make a small job slower to start. A number that the user gave stands.
     """
@@ -50,7 +50,7 @@ def sized_for(config: EngineConfig, num_segments: int, adapter: AdapterSource | 
 async def running_engine(
     config: EngineConfig, adapter: AdapterSource | None = None, *, verify: bool = False, normalizes: bool = False
 ) -> AsyncIterator[Engine]:
-    """Start an engine, with the adapter registered under its digest.
+    """Run a ready engine during the block, with the adapter registered under its digest.
 
     With `verify`, a missing recogniser is reported before the model loads. With `normalizes`, the normaliser starts
     beside the model; for a text that does not need it, that would only take a core from the model.

@@ -128,7 +128,7 @@ def _metavar(info: FieldInfo) -> str:
 
 
 def _fits_flag(info: FieldInfo) -> bool:
-    """True if the field's value can be written as one piece of text."""
+    """True unless the field is a mapping or a nested model, which cannot be written as text."""
     classes = [kind for kind in _types(info.annotation) if isinstance(kind, type)]
     return not any(issubclass(kind, Mapping | BaseModel) for kind in classes)
 

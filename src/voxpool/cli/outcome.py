@@ -32,7 +32,7 @@ def note_doubt(segment: ReportedSegment) -> None:
 
 
 def same_command(*extra: str) -> str:
-    """Return the running command as a shell takes it, without the flags that should be given only once."""
+    """Return the running command as a shell takes it, with `extra`, and without the flags that are for one run."""
     kept = []
     arguments = iter(sys.argv[1:])
     for argument in arguments:

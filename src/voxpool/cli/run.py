@@ -77,8 +77,11 @@ class Run:
         if self.project.work and words:
             note(f"From {self.project.work.path}: {quote_command(words)}")
 
-    def check(self, destination: Destination, inputs: list[tuple[str, Path | None]]) -> None:
-        """Refuse bad outputs, voices and adapters, and complete the options. `inputs` are files, with their flags."""
+    def prepare(self, destination: Destination, inputs: list[tuple[str, Path | None]]) -> None:
+        """Refuse bad outputs and voices and a busy work folder, read the adapter, and complete `options`.
+
+        `inputs` are the files that no output may overwrite, each with its flag.
+        """
         inputs = [*inputs, ("--reference", self._casting.reference), ("--lexicon", self._casting.lexicon)]
         if self.project.work:
             self.project.work.check_free()
@@ -100,7 +103,10 @@ class Run:
     def speak(
         self, write: Writer, destination: Destination, seconds: float, num_segments: int, normalizes: bool
     ) -> None:
-        """Start the engine, have `write` record about so many seconds and segments, and tell the outcome."""
+        """Start the engine, have `write` record the speech, write its subtitles and report, and tell the outcome.
+
+        `seconds` and `num_segments` are estimates. If a segment is in doubt, this exits with `IN_DOUBT`.
+        """
         config = sized_for(self._config, num_segments, self._adapter)
         timeline = Timeline(MAX_EXCERPTS if is_page(self._report) else 0)
 
@@ -121,7 +127,7 @@ class Run:
         self._report_segments(timeline, recorder)
 
     def _given_voice(self) -> VoiceChoice | None:
-        """Return the voice that --voice or --reference gives, if either does."""
+        """Return the voice that --voice names, or read the one that --reference gives. Refuse flags that conflict."""
         casting = self._casting
         refuse_file_name(casting.transcript, TRANSCRIPT_ADVICE)
         if casting.voice is not None and casting.reference:
@@ -160,7 +166,7 @@ class Run:
 
 
 def _as_flag(name: str, value: object) -> list[str]:
-    """Return a remembered setting as the words of its flag."""
+    """Return a remembered setting as its flag's words. A lexicon is only counted, and the demo model gives none."""
     if name == "speakers" and isinstance(value, dict):
         return [word for label, voice in value.items() for word in ("--speaker", f"{label}={voice}")]
     if isinstance(value, bool):

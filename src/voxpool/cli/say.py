@@ -80,7 +80,7 @@ def say(
         raise InvalidRequestError("Name the output, as in -o speech.mp3.")
     else:
         destination = Destination.choose(output, audio, has_chapters=bool(file))
-        run.check(destination, [("--cover", book.cover), *(("--file", path) for path in file or ())])
+        run.prepare(destination, [("--cover", book.cover), *(("--file", path) for path in file or ())])
         _speak(run, content, source.tagged_book(content, book), destination)
 
 

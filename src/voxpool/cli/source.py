@@ -7,6 +7,7 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path
 
+from voxpool.audio.tags import MAX_COVER_BYTES
 from voxpool.cli.options import note, refuse_file_name
 from voxpool.errors import InvalidRequestError
 from voxpool.projects.readers import read_book
@@ -20,12 +21,14 @@ from voxpool.text.script import read_script
 from voxpool.text.split.splitter import MAX_SECONDS
 
 _FILE_NAME = re.compile(r"\S+\.(?:txt|md|epub|docx|x?html?)", re.IGNORECASE)
-_MAX_COVER_BYTES = 16_000_000
 _IMAGE_STARTS = (b"\xff\xd8", b"\x89PNG")
 
 
 def read_source(text: str | None, files: list[Path], settings: BookSettings) -> str | Book:
-    """Return the text of the argument as it is, or the book in the files or on standard input."""
+    """Return the text of the argument as it is, or the book in the files or on standard input.
+
+    It notes what a book leaves out, and refuses a text that names a file or has nothing to speak.
+    """
     refuse_file_name(text, "To speak what it holds, use --file.")
     if text is not None and files:
         raise InvalidRequestError("Give either the text or --file, not both.")
@@ -96,12 +99,12 @@ def _show_pause(pause: Pause) -> None:
 
 
 def _read_cover(path: Path) -> bytes:
-    """Read the image that --cover names."""
+    """Read the image that --cover names, and refuse one that is too large, or no JPEG or PNG."""
     try:
         with path.open("rb") as file:
-            image = file.read(_MAX_COVER_BYTES + 1)
+            image = file.read(MAX_COVER_BYTES + 1)
     except OSError as error:
         raise InvalidRequestError(f"Cannot read the cover {path}: {error.strerror}.") from None
-    if len(image) > _MAX_COVER_BYTES or not image.startswith(_IMAGE_STARTS):
+    if len(image) > MAX_COVER_BYTES or not image.startswith(_IMAGE_STARTS):
         raise InvalidRequestError(f"The cover {path} must be a JPEG or PNG file of at most 16 MB.")
     return image

@@ -104,7 +104,10 @@ async def _design(new: NewVoice, config: EngineConfig) -> SavedVoice:
 
 
 def _stores(voices_dir: Path | None, key: str | None) -> dict[str, VoiceStore]:
-    """Return the shared voices, or else those of every key that has had this name, by its account."""
+    """Return the shared voices, or else those of every key that has had this name, by its account.
+
+    A key that has never saved a voice is refused.
+    """
     folder = voices_folder(voices_dir)
     if key is None:
         return {"": VoiceStore(folder)}

@@ -21,7 +21,7 @@ class Destination:
 
     @classmethod
     def choose(cls, output: str, settings: OutputSettings, *, has_chapters: bool) -> "Destination":
-        """Decide what `output` names, and refuse it now if it could not be written later.
+        """Decide what `output` names, and refuse bad settings, or a file that could not be written later.
 
         A name that ends in a slash is a folder. For a book, so is an existing folder, or a new name with no extension.
         """

@@ -82,13 +82,13 @@ class Project:
             self.retakes.append(self.work.segments.retake(retake))
 
     def forget(self, names: Iterable[str]) -> None:
-        """Drop remembered settings, which are named as flags or as arguments."""
+        """Drop remembered settings, named as flags or as arguments. A name that no work folder keeps is refused."""
         settings = [_setting_name(name) for name in ([names] if isinstance(names, str) else names)]
         self._forgotten += settings
         self._remembered.forget(*settings)
 
     def remembers(self, name: str) -> bool:
-        """True if the work folder has a value for this setting."""
+        """True if this setting has a stored value: the last run's, or one that this run has recalled or set since."""
         return name in self._remembered.settings
 
     def recall(self, given: Model, names: Collection[str] | None = None, yielding: Collection[str] = ()) -> Model:
@@ -149,11 +149,14 @@ class Project:
         return self.recall(given)
 
     def recall_seed(self, given: int | None) -> int:
-        """Return the seed that was given, or else the last run's, or else a fresh one."""
+        """Return the seed that was given, or else the last run's, or else a fresh one. `recall_speech` remembers it."""
         return choose_seed(self._remembered.settings.get("seed") if given is None else given)
 
     def recall_speech(self, given: SpeechOptions, lexicon_file: Path | None = None) -> SpeechOptions:
-        """Recall the speech's options, and choose its seed. New speakers join those of the last run."""
+        """Recall the speech's options, and choose its seed. New speakers join those of the last run.
+
+        The lexicon is read afresh from `lexicon_file`, or if no lexicon is given, from the last run's file.
+        """
         earlier = self._remembered.settings
         fields = {name: getattr(given, name) for name in given.model_fields_set}
         if "lexicon" in fields or lexicon_file:
@@ -173,7 +176,7 @@ class Project:
         return self.recall(SpeechOptions.checked(**fields), _SPEECH_SETTINGS)
 
     def recall_voice(self, given: VoiceChoice | None) -> VoiceChoice | None:
-        """Remember the voice that was given, or else return the last run's."""
+        """Remember and return the voice that was given, or else return the last run's, or None if it had none."""
         if self.work is None:
             return given
         if given is not None and given != Conditioning():
@@ -193,7 +196,10 @@ class Project:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Take the work folder for this run, and save its settings there."""
+        """Lock the work folder for this run, and save its settings and its voice there. A folder in use is refused.
+
+        If the folder is being upgraded, this warns of settings that may be lost, and keeps a copy of the old output.
+        """
         if self.work is None:
             yield
             return
@@ -224,13 +230,13 @@ class Project:
         return await self.keeping(engine, request, list_segment)
 
     def list_segment(self, text: str, chapter: str = "") -> int:
-        """List the run's next segment, and return the number of the take that is wanted of it."""
+        """List the run's next segment, and return the number of the take that is wanted of it, from 0."""
         return self.work.segments.add(text, chapter) if self.work else 0
 
     async def keeping(
         self, engine: Engine, request: SpeechRequest, choose_take: Callable[[TextSegment], int]
     ) -> SpeechRequest:
-        """Return the request, changed so that its takes are kept in the work folder and found there."""
+        """Return the request, changed to be buffered and to keep and find its takes in the work folder, if any."""
         if self.work is None:
             return request
         await engine.wait_for_ready()

@@ -95,7 +95,7 @@ class Recorder:
             await asyncio.gather(*self._finishing, return_exceptions=True)
 
     async def write(self, chunks: list[Samples], chapter: int = 0) -> None:
-        """Add chunks that belong to the chapter with this index."""
+        """Add chunks of the chapter with this index. A change of index starts a chapter's mark or its own file."""
         if chapter != self._chapter:
             self._chapter = chapter
             await self._begin_chapter(self._book.chapter_title(chapter) if self._book else "")
@@ -115,7 +115,10 @@ class Recorder:
         return self.files[max(0, index - 1)]
 
     async def _begin_chapter(self, title: str) -> None:
-        """Start the chapter's own file, or mark the chapter in the one file."""
+        """Start the chapter's own file, or mark the chapter in the one file.
+
+        A file that has the new one's name, and that no earlier run wrote, is set aside.
+        """
         self.num_chapters += 1
         num_in_book = len(self._book.chapters) if self._book else 1
         if self._destination.is_folder:
@@ -175,7 +178,10 @@ class Recorder:
 async def record(
     events: Events, recorder: Recorder, timeline: Timeline, on_segment: Callable[[str], None] | None = None
 ) -> None:
-    """Write all of a request's audio, and fill in its timeline. `on_segment` gets each segment's text as it ends."""
+    """Write all of a request's audio, fill in its timeline, and finish the recorder's files.
+
+    `on_segment` gets each segment's text as it ends.
+    """
     async for event in events:
         timeline.observe(event)
         if isinstance(event, Sound):

@@ -9,7 +9,7 @@ from voxpool.text.files import decode_text
 
 
 def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
-    """Return the text of a file, or of standard input for "-", and its name for messages."""
+    """Return the text of a file, or of standard input for "-", which this closes, and its name for messages."""
     name = "Standard input" if str(path) == "-" else str(path)
     try:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:

@@ -35,7 +35,11 @@ _MIN_LEAD = 0.01
 
 
 def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
-    """Decode a file in the encoding that is named, or else in the one that its bytes suggest."""
+    """Decode a file in the encoding that is named, or else in the one that its bytes suggest.
+
+    It drops a byte order mark, and logs a warning if it guessed a code page. A file that is not plain text, is garbled
+    or leaves its encoding in doubt is refused, under its `name`.
+    """
     if encoding is not None:
         # A work folder remembers the name, and an editor may have saved the file as UTF-8 since.
         if not data.isascii() and _count_stray_bytes(data) == 0 and not encoding.lower().startswith("utf"):
@@ -59,7 +63,7 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
 
 
 def _decode_as(data: bytes, name: str, encoding: str) -> str:
-    """Decode a file in one encoding, and refuse it if it is not valid in that or is not text."""
+    """Decode a file in one encoding, less its byte order mark and end padding. Refuse what is invalid or binary."""
     try:
         text = data.decode(encoding).lstrip("\ufeff").rstrip(_PADDING)
     except LookupError:

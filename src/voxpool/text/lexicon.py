@@ -48,7 +48,10 @@ class Lexicon:
         return both
 
     def find(self, text: str) -> Iterator[Edit]:
-        """Give the entries in a text from left to right, and the longest where several start together."""
+        """Give an edit for each entry in a text, from left to right. They cover whole words and never overlap.
+
+        Where several entries start together, the longest wins.
+        """
         text = text.translate(_PLAIN_QUOTES)
         tokens = list(_TOKEN.finditer(text))
         token_ends = {token.end() for token in tokens}
@@ -80,7 +83,10 @@ class Lexicon:
 
 
 def _as_cleaned(entries: Mapping[str, str]) -> dict[str, str]:
-    """Return entries such as "user_id" and "M*A*S*H" as they look in a text that has lost its Markdown."""
+    """Return entries such as "user_id" and "M*A*S*H" as they look in a text that has lost its Markdown.
+
+    Other entries are left out, and so is one that would keep under three letters or digits.
+    """
     cleaned = {}
     for written, spoken in entries.items():
         if _MARKDOWN.search(written):

@@ -34,7 +34,10 @@ _DECORATED = regex.compile(r"\*\*(.+)\*\*|`(.+)`|<(?:b|code|em|i|strong)>(.+)</\
 
 
 def read_lexicon(path: str | os.PathLike[str]) -> dict[str, str]:
-    """Read a CSV or TSV file into the mapping that `lexicon` takes. A row that is unclear is refused with its line."""
+    """Read a CSV or TSV file into the mapping that `lexicon` takes. A row that is unclear is refused with its line.
+
+    A header, the columns beside the two that it names, and lines that open with "# " are skipped.
+    """
     table = read_table(_read_text(Path(path)), os.fspath(path), _is_header, prose_column=_is_spoken, comment="# ")
     if table.header:
         columns = _find_columns(table.header)
@@ -57,7 +60,7 @@ def read_lexicon(path: str | os.PathLike[str]) -> dict[str, str]:
 
 
 def _read_text(path: Path) -> str:
-    """Return a lexicon file's text, or refuse a file that is too large, garbled or no table."""
+    """Return a lexicon file's text without colour codes, or refuse a file that is too large, garbled or no table."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -82,14 +85,14 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _find_columns(header: list[str]) -> list[int]:
-    """Return the columns that a header names for the written word and for the spoken one. It may have others too."""
+    """Return the column that a header names for the written word and then that for the spoken one, if it has them."""
     written = [column for column, name in enumerate(header) if _WRITTEN.fullmatch(_undecorated(name))]
     spoken = [column for column, name in enumerate(header) if _is_spoken(name) and column not in written[:1]]
     return written[:1] + spoken[:1]
 
 
 def _read_entry(row: Row, columns: list[int]) -> tuple[str, str]:
-    """Return a row's written and spoken words."""
+    """Return a row's written and spoken words without their Markdown, or refuse a row that seems mistyped."""
     if row.fault:
         raise InvalidRequestError(row.fault)
     cells = [row.cells[column] for column in columns if column < len(row.cells)]

@@ -50,8 +50,9 @@ def read_table(
     """Read a table, without its blank rows, its title, repeats of its header, and lines that open with `comment`.
 
     `is_header` is given the cells of each of the first rows. `prose_column` says, by a column's name, whether its cells
-    may hold commas, which a person may have forgotten to quote. If a stray quote seems to join several rows, the whole
-    table is refused, under its `name`.
+    may hold commas, which a person may have forgotten to quote. A row that seems mistyped is given with a `fault`.
+    The whole table is refused, under its `name`, if a stray quote seems to join several rows, if the header is among
+    the rows, or if the delimiter is unclear. This may raise `csv`'s limit on a field's size, for the whole process.
     """
     lines = io.StringIO(text, newline=None).readlines()
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
@@ -180,7 +181,11 @@ class _Reader:
         return bool(self._between_cells.search(line.rstrip())) or not is_finished(cell)
 
     def _rows(self, start: int) -> Iterator[tuple[Row, list[str]]]:
-        """Give each row after line `start` that holds anything, and its cells as they were before they were trimmed."""
+        """Give each row after line `start` that holds anything, and its cells as they were before they were trimmed.
+
+        Empty cells at a row's end are dropped. Comments, Excel's `sep=` line and Markdown's rules and fences are
+        skipped.
+        """
         while start < len(self._lines):
             line = self._lines[start]
             if _NO_DATA.fullmatch(line) or (self._comment and line.lstrip(' "').startswith(self._comment)):

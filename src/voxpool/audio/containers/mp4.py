@@ -61,7 +61,10 @@ class M4a(Container):
         return file_type + struct.pack(">I4sQ", 1, b"mdat", 16 + self._data_bytes)
 
     def _trailer(self, summary: Summary) -> bytes:
-        """Return the chapters' titles, which end `mdat`, and then the index and the tags."""
+        """Return the chapters' titles, which end `mdat`, and then the index and the tags.
+
+        It adds the titles to the size that `_header` states, so it is called once, and before that.
+        """
         audio_start = len(self._header(summary))
         titles_start = audio_start + self._data_bytes
         titles = [_title_sample(chapter.title) for chapter in summary.chapters]

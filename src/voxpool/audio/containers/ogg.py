@@ -38,7 +38,7 @@ class OggOpus(Container):
         self._page_number = len(self._header_pages(Summary()))
 
     def add(self, packets: list[bytes]) -> None:
-        """Store the pages that these packets fill."""
+        """Store the pages that these packets fill. The last few packets are held for the next call or the trailer."""
         self._held += packets
         pages = []
         while len(self._held) > _PACKETS_A_PAGE + _PACKETS_HELD:
@@ -53,7 +53,7 @@ class OggOpus(Container):
         return b"".join(self._header_pages(summary))
 
     def _trailer(self, summary: Summary) -> bytes:
-        """Return the last page."""
+        """Return the last page, with the packets that were held."""
         end = _ENCODER_DELAY + summary.num_samples * _CLOCK_RATE // self._settings.rate
         return self._audio_page(self._held, end, _LAST_PAGE)
 
@@ -76,7 +76,7 @@ class OggOpus(Container):
         return pages
 
     def _audio_page(self, packets: list[bytes], position: int, flags: int) -> bytes:
-        """Return the next page, with these packets, after which the audio has reached `position`."""
+        """Take the next page number, and return a page of these packets, whose audio ends at `position`."""
         page = _page(self._page_number, flags, position, b"".join(map(_segment_sizes, packets)), b"".join(packets))
         self._page_number += 1
         return page

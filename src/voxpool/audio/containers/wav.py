@@ -33,7 +33,7 @@ class Wav(Container):
             self._insert(_DATA_CHUNK_START, self._trailer(summary))
 
     def _header(self, summary: Summary) -> bytes:
-        """Return the plain header, whose total size counts the tags too."""
+        """Return the plain header, whose total size counts the tags too. For an empty summary the sizes are unknown."""
         if summary == Summary():
             return wav_header(self._settings.rate)
         data_size = 2 * summary.num_samples

@@ -39,7 +39,7 @@ class Job(SpeechOptions, OutputSettings):
         return voice.get("id", voice) if isinstance(voice, dict) else voice
 
     def chosen_voice(self) -> str | Voice:
-        """Return the row's clip, or else the name of its voice."""
+        """Return the row's clip, or else the name of its voice, or else "default". A bad clip is refused."""
         if not self.ref_audio:
             if self.ref_text:
                 raise InvalidRequestError("ref_text needs ref_audio.")

@@ -41,7 +41,10 @@ class Manifest:
         self.path = folder / "manifest.jsonl"
 
     def read(self) -> dict[str, Entry]:
-        """Return the entry of each file that earlier runs wrote. Another program's file of this name is refused."""
+        """Return the newest entry of each file that earlier runs wrote, by its name, without failed or damaged lines.
+
+        Another program's manifest is refused, and so is a newer version's.
+        """
         lines = self.path.read_bytes().splitlines() if self.path.is_file() else []
         entries = []
         for line in lines:

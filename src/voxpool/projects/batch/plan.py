@@ -67,7 +67,10 @@ class Plan:
         return [name for name, entry in self._earlier.items() if name not in wanted and is_of_these_jobs(entry)]
 
     def _plan_row(self, row: Row, fields: dict[str, Any]) -> Entry:
-        """Return a row's entry: with an error, or as the last run left it, or waiting for its job."""
+        """Return a row's entry: with an error, or as the last run left it, or with a seed and added to `pending`.
+
+        A row that the last run left in doubt is pending again.
+        """
         entry = Entry(row=row.number, id=_printable(fields["id"]), source=self._settings.source)
         try:
             job = self._check(row, fields)
@@ -84,7 +87,7 @@ class Plan:
         return entry
 
     def _check(self, row: Row, fields: dict[str, Any]) -> Job:
-        """Return the row's job, or raise the reason why it has none."""
+        """Return the row's job and reserve its id, or raise the reason why it has none."""
         if row.fault or "text" not in fields:
             raise InvalidRequestError(row.fault or "It has no text.")
         job = checked(Job, **fields)
@@ -101,7 +104,10 @@ class Plan:
         return None
 
     def _hash(self, job: Job) -> str:
-        """Hash all that shapes a row's file. An option at its default is left out, so a new option changes no hash."""
+        """Hash all that shapes a row's file. An option at its default is left out, so a new option changes no hash.
+
+        A row with an unknown voice or a bad clip is refused.
+        """
         asked = job.model_dump(exclude_defaults=True, exclude={"format"})
         if job.format not in (None, DEFAULT_FORMAT):
             asked["response_format"] = job.format

@@ -45,7 +45,11 @@ class Row:
 
 
 def read_rows(path: Path, encoding: str | None = None) -> list[Row]:
-    """Read a jobs file, or standard input for "-"."""
+    """Read a jobs file, or standard input for "-".
+
+    A bad row gets a `fault`, and a bad header or an empty file is refused. Columns that are not options are dropped,
+    with a warning.
+    """
     text, name = read_text(path, encoding)
     if name.lower().endswith((".jsonl", ".ndjson", ".json")) or text.lstrip().startswith("{"):
         rows = _read_json_lines(text, name)
@@ -53,17 +57,19 @@ def read_rows(path: Path, encoding: str | None = None) -> list[Row]:
         rows = _read_table(text, name)
     if not rows:
         raise InvalidRequestError(f"{name} has no jobs.")
-    return _without_unknown_columns(rows)
+    _drop_unknown_columns(rows)
+    return rows
 
 
 def make_rows(jobs: Iterable[Mapping[str, Any] | str]) -> list[Row]:
-    """Make rows of a program's own jobs. A string is a row that has only a text."""
+    """Make rows of a program's own jobs, as `read_rows` does of a file. A string is a row that has only a text."""
     if isinstance(jobs, Mapping):  # Its keys would be spoken.
         raise InvalidRequestError('jobs must be a list, as in [{"id": "hello", "text": "Hello."}], not one mapping.')
     rows = [_object_row(number, {"text": job} if isinstance(job, str) else job) for number, job in enumerate(jobs, 1)]
     if not rows:
         raise InvalidRequestError("There are no jobs.")
-    return _without_unknown_columns(rows)
+    _drop_unknown_columns(rows)
+    return rows
 
 
 def _read_json_lines(text: str, name: str) -> list[Row]:
@@ -152,7 +158,7 @@ def _column_meant(column: str) -> str | None:
     return _MISNOMERS.get(column) or next(iter(close), None)
 
 
-def _without_unknown_columns(rows: list[Row]) -> list[Row]:
+def _drop_unknown_columns(rows: list[Row]) -> None:
     """Drop the columns that are the user's own, such as notes, and name them once."""
     unknown = sorted({column for row in rows if not row.fault for column in row.fields} - Job.model_fields.keys())
     if unknown:
@@ -161,4 +167,3 @@ def _without_unknown_columns(rows: list[Row]) -> list[Row]:
     for row in rows:
         for column in row.fields.keys() - Job.model_fields.keys():
             del row.fields[column]
-    return rows

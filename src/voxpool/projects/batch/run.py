@@ -60,7 +60,7 @@ class Batch:
                 self._write_manifest()
 
     def make_plan(self) -> None:
-        """Find the rows that are to be spoken, and set the files of rows that are gone aside. This needs no model."""
+        """Fill in `entries` and `pending`, and set aside the files of rows that are gone or bad. It needs no model."""
         self._earlier = self._manifest.read()
         plan = Plan(self._rows, self._settings, self._folder, self._earlier)
         self._retire(plan.stale_files())
@@ -68,7 +68,10 @@ class Batch:
         self.pending = plan.pending
 
     async def speak(self, engine: Engine, on_row: Callable[[Entry], None] | None = None) -> None:
-        """Speak the pending rows, enough at once to keep the workers busy. `on_row` gets each finished entry."""
+        """Speak the pending rows, enough at once to keep the workers busy. `on_row` gets each finished entry.
+
+        A row's failure goes into its entry, but a full disk is raised. Others' files that are in the way are set aside.
+        """
         await engine.wait_for_ready()
         raise_file_limit()  # Each long job in progress holds a file open.
         self._make_room()
@@ -100,7 +103,10 @@ class Batch:
                 yield ReportedSegment(entry.text or "", self._folder / str(entry.file), 0.0, entry.seconds)
 
     async def _speak_row(self, engine: Engine, job: Job, entry: Entry) -> None:
-        """Write a row's file and fill in its entry, or put the reason for its failure there."""
+        """Write a row's file and fill in its entry, or put the reason for its failure there.
+
+        After a failure, an earlier run's file of that name is set aside. A full disk is raised.
+        """
         path = self._folder / str(entry.file)
         options = job.track_options(DEFAULT_FORMAT)
         timeline = Timeline()

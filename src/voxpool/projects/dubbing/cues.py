@@ -70,7 +70,7 @@ def _read_substation(lines: list[str], name: str) -> list[Cue]:
 
 
 def _read_blocks(lines: list[str], name: str, is_webvtt: bool) -> list[Cue]:
-    """Return the cues of an SRT or WebVTT file, in the file's order."""
+    """Return the cues of an SRT or WebVTT file, in its order. It blanks WebVTT's other blocks in `lines`."""
     if is_webvtt:
         _blank_other_blocks(lines)
     starts = [index for index, line in enumerate(lines) if _TIMES.fullmatch(line) or _MEANT_AS_TIMES.search(line)]
@@ -158,11 +158,11 @@ def _check_no_lost_cue(body: list[str], first_line: int) -> None:
 
 
 def _read_cue(times_line: str, body: list[str], line: int) -> Cue:
-    """Read one cue, after writing its times in the one form that pysubs2 reads without loss."""
+    """Read one cue, or refuse times that are broken, reversed or past the limit."""
     times = _TIMES.fullmatch(times_line)
     if not times:
         raise InvalidRequestError(_describe_broken_times(times_line, line))
-    stamps = []
+    stamps = []  # In the one form that pysubs2 reads without loss.
     for hours, minutes, seconds, fraction, after_colon in (times.groups()[:5], times.groups()[5:]):
         if int(hours or 0) >= _MAX_HOURS:
             raise InvalidRequestError(f"line {line}: the cue is past the limit of {_MAX_HOURS} hours.")

@@ -50,7 +50,7 @@ class SpokenTurn:
 
     @classmethod
     def trimmed(cls, text: str, chunks: list[Samples], timeline: Timeline, rate: int) -> "SpokenTurn":
-        """Make it from all of a request's audio, and that request's timeline."""
+        """Make it from all of a request's audio and that request's timeline, of whose doubts it keeps the first."""
         samples = np.concatenate(chunks)
         start, end = _find_speech(samples, round(_FRAME_SECONDS * rate))
 
@@ -117,7 +117,10 @@ class Fitter:
     def _turn_events(
         self, turn: SpokenTurn, samples: Samples, start: float, factor: float, is_late: bool
     ) -> Iterator[Event]:
-        """Give the events of one turn, whose `samples` are already at their pace."""
+        """Add one turn to the track, and give its events. Its `samples` are already at their pace.
+
+        If it is late, that is its doubt, unless it has one of its own.
+        """
         start = max(self._seconds, round(start * self._rate) / self._rate)
         yield SegmentStarted(turn.text, start)
         yield from self._silence_until(start)

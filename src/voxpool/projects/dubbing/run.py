@@ -137,7 +137,10 @@ class _Speaker:
         return asyncio.create_task(self._speak_within(turns, next_due - sentence.start - BREATH_SECONDS))
 
     async def _speak_within(self, turns: list[tuple[Turn, int]], room: float) -> list[SpokenTurn]:
-        """Speak the turns, each with its take's number. While they last over `room` seconds, try for shorter ones."""
+        """Speak the turns, each with its take's number. While they last over `room` seconds, try for shorter ones.
+
+        A sound take also replaces a doubtful one then, however long it is. Turns with nothing to say are left out.
+        """
         spoken = [await self._speak(turn, take, variant=0) for turn, take in turns]
         first = {index: speech for index, speech in enumerate(spoken) if speech}
         best = dict(first)

@@ -66,7 +66,11 @@ class Sentence:
 
 
 def read_sentences(cues: list[Cue], labels: Collection[str]) -> list[Sentence]:
-    """Turn cues, in the order of their times, into sentences. `labels` are those that the user gave a voice."""
+    """Turn cues, in the order of their times, into sentences. `labels` are those that the user gave a voice.
+
+    Styling, repeated cues and descriptions of sounds are dropped. It warns of those sounds and of speakers without a
+    voice, and refuses subtitles that have nothing to speak.
+    """
     reader = _TurnReader(labels)
     spoken: list[Sentence] = []
     for cue in _without_repeats(cues):
@@ -157,7 +161,7 @@ class _TurnReader:
         return words
 
     def _drop_sound(self, brackets: "regex.Match[str]") -> str:
-        """Return what stays of a pair of brackets: nothing, unless they hold a speaker's label."""
+        """Return brackets that hold a speaker's label as they are. For others, note the sound and return nothing."""
         if speaker_key(brackets[0][1:-1].strip()) in self._labels:
             return str(brackets[0])
         self._sounds.append(" ".join(brackets[0].split()))

@@ -50,7 +50,7 @@ def is_page(path: Path | None) -> bool:
 
 
 def locate_segments(timeline: Timeline, recorder: Recorder) -> list[ReportedSegment]:
-    """Return a recording's segments, each with its own file and its times there."""
+    """Return a recording's segments, each with its file and its times there. Any excerpts are encoded as MP3."""
     segments = []
     for index, (segment, ending) in enumerate(zip(timeline.segments, timeline.endings, strict=True)):
         file = recorder.locate(segment.start)

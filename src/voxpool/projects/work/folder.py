@@ -80,7 +80,10 @@ class WorkFolder:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Make the folder, lock it and save its state. A block that ends without an error counts as a whole run."""
+        """Make the folder, lock it and save its state. A block that ends without an error counts as a whole run.
+
+        It is refused if another run holds it, or has changed its state since it was opened.
+        """
         make_folder(self.path)
         with lock_folder(self.path), contextlib.closing(self.segments):
             if self._read_content() != self._content_at_opening:
@@ -113,7 +116,10 @@ class WorkFolder:
         write_file(self._takes / key, msgspec.msgpack.encode(content))
 
     def keep_older_output(self, output: Path) -> None:
-        """Copy what version 1 wrote into the folder, since it did not record the speed, loudness or rate of that."""
+        """Copy what version 1 wrote into the folder, since it did not record the speed, loudness or rate of that.
+
+        This does nothing if there is a copy already, or no such output.
+        """
         copy = self.path / "output of version 1" / output.name
         files = sorted(output.glob("[0-9][0-9]*.*")) if output.is_dir() else [output]
         if copy.exists() or not any(file.is_file() for file in files):
@@ -132,7 +138,10 @@ class WorkFolder:
             return None
 
     def _parse_state(self, content: bytes | None) -> State:
-        """Parse a work.json of either version. A folder without one must hold nothing of anyone else's."""
+        """Parse a work.json of either version, and note if it is of version 1. Refuse a damaged or a newer one.
+
+        Without one the state is new, and the folder must hold nothing of anyone else's.
+        """
         file = self.path / "work.json"
         if content is None:
             self._refuse_foreign_files()

@@ -44,7 +44,11 @@ class Remembered(msgspec.Struct, forbid_unknown_fields=True):
         return os.path.abspath(output) in (self.output, *self.other_outputs)
 
     def switch_output(self, output: str, is_retake: bool) -> None:
-        """Bring back the settings that this output had. A new output gets those of the last one that suit it."""
+        """Bring back the settings that this output had. A new output gets those of the last one that suit it.
+
+        It never gets the subtitles, the chapters only for a retake, and the format's settings only with the same
+        extension. A warning names what it lacks.
+        """
         last = self.output
         self.output = os.path.abspath(output)
         if last is None or last == self.output:

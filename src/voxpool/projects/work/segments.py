@@ -47,7 +47,10 @@ class SegmentList:
         self._files: list[IO[bytes]] = []
 
     def add(self, text: str, chapter: str) -> int:
-        """List the run's next segment, and return the number of the take that is wanted of it."""
+        """List the run's next segment, and return the number of the take that is wanted of it.
+
+        The first call empties the last run's list.
+        """
         text = one_line(text)
         try:
             if not self._files:
@@ -74,7 +77,10 @@ class SegmentList:
         return max((each.newest for each in self._retakes if each.text == text), default=0)
 
     def retake(self, retake: Retake) -> ChosenTake:
-        """Choose a new take, or a kept one, of the last run's segment that has the retake's words."""
+        """Choose a new take, or a kept one, of the last run's segment that has the retake's words.
+
+        The choice goes into `retakes`. Words that match no one segment are refused, and so is an unknown take.
+        """
         listed = self._read()
         index = self._find(retake, listed)
         chapter, text = listed[index]
@@ -140,7 +146,7 @@ def one_line(text: str) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
-    """Return the lines of a list of segments, or none if there is no such file."""
+    """Return the lines of a list of segments that are not empty, or none if there is no such file."""
     if not path.exists():
         return []
     return [line for line in path.read_text(encoding="utf-8", errors="replace").split("\n") if line]

@@ -55,7 +55,7 @@ class _Segment:
     _restored_latents: bytes | None = None
 
     def restore(self) -> Take | None:
-        """Return the take that an earlier run kept, if there is one."""
+        """Return the take that is kept here, if there is a readable one, and count it as restored."""
         stored = self.work.read(self.key, _StoredTake)
         if stored is None:
             return None
@@ -103,7 +103,10 @@ class Takes:
         self._upgrade = Upgrade(work, options.lexicon) if work.is_upgrading else None
 
     async def pin_voice(self, choice: VoiceChoice, instructions: str | None, voice: Conditioning) -> Conditioning:
-        """Return the latents that the folder first used for this recording, or else keep these for later runs."""
+        """Return the latents that the folder first used for this recording, or else keep and return `voice`.
+
+        In a folder of version 1, it keeps and returns the latents that that version made.
+        """
         if not isinstance(choice, str | Voice):
             return voice  # The caller's own latents are the same on every machine.
         recording = await asyncio.to_thread(self._identify_recording, choice)
@@ -132,7 +135,10 @@ class Takes:
     def open_segment(
         self, instructions: str | None, segment: TextSegment, model_text: str, voice: Conditioning, adapter: str | None
     ) -> _Segment:
-        """Find the next segment's place. `adapter` is a digest of the adapter that its voice carries."""
+        """Find the next segment's place. `adapter` is a digest of the adapter that its voice carries.
+
+        This calls `choose_take`, which may list the segment. In a folder of version 1, a missing take may be refused.
+        """
         text = one_line(segment.written)
 
         def place_of(take: int) -> _Segment:

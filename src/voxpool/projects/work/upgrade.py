@@ -45,7 +45,10 @@ class Upgrade:
         self._missing: set[str] = set()
 
     def check_kept(self, text: str, is_kept: bool) -> None:
-        """Raise an error if more of the old segments have no take than the old run left unfinished."""
+        """Count an old segment that has no take, and raise once there are more than the old run left unfinished.
+
+        One that a lexicon or a Roman numeral may have changed gets a warning, and is not counted.
+        """
         if is_kept or text not in self._listed:
             return
         if _ROMAN_HEADING.match(text) or (self._lexicon and any(self._lexicon.find(text))):
