@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+import time
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,7 +27,7 @@ def one_thread():
 def block(threads):
     """Keep the thread busy until the event that is returned is set."""
     busy, released = threading.Event(), threading.Event()
-    threads.submit(0, lambda: (busy.set(), released.wait(PATIENCE)))
+    threads.submit(lambda: (busy.set(), released.wait(PATIENCE)), None)
     assert busy.wait(PATIENCE)
     return released
 
@@ -56,12 +58,24 @@ async def test_a_new_listener_is_served_before_one_who_has_audio_in_hand(one_thr
     assert served == ["new", "ahead"]
 
 
+def test_a_listener_who_is_running_out_goes_before_a_new_one(one_thread):
+    now = time.monotonic()
+    deadlines = {"far ahead": now + 900, "new": None, "ahead": now + 600, "newer": None, "running out": now + 0.5}
+    served = []
+    released = block(one_thread)
+    jobs = [one_thread.submit(partial(served.append, name), deadline) for name, deadline in deadlines.items()]
+    released.set()
+    for job in jobs:
+        job.result(PATIENCE)
+    assert served == ["running out", "new", "newer", "ahead", "far ahead"]
+
+
 def test_a_cancelled_or_failing_job_costs_no_other_its_turn(one_thread):
     ran = []
     released = block(one_thread)
-    last = one_thread.submit(3, lambda: "last")
-    cancelled = one_thread.submit(1, lambda: ran.append("cancelled"))
-    failing = one_thread.submit(2, lambda: 1 / 0)
+    last = one_thread.submit(lambda: "last", 3)
+    cancelled = one_thread.submit(lambda: ran.append("cancelled"), 1)
+    failing = one_thread.submit(lambda: 1 / 0, 2)
     assert cancelled.cancel()
     released.set()
     assert last.result(PATIENCE) == "last"

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import heapq
 import itertools
+import math
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from queue import PriorityQueue
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -25,39 +28,58 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _Encoder = AudioEncoder | AudioFileWriter
+_Job = tuple[Callable[[], Any], Future[Any]]
+
+_SAFE_LEAD_SECONDS = 1.0  # A listener with less than this in hand goes before a new one.
 
 
 class EncoderThreads:
-    """One front end's threads for encoding. The job with the earliest deadline runs first.
+    """One front end's threads for encoding, which serve the listener who will run out of audio first.
 
-    Speech is made faster than it is heard, so most jobs can wait for seconds. A new listener's first audio cannot.
+    Speech is made faster than it is heard, so most jobs can wait for seconds, and a new listener goes before them. If
+    the threads fall behind, it is the new listeners who wait, since a late start is better than a gap.
     """
 
     def __init__(self, num_threads: int) -> None:
         # Encoding can fill every core, and must not delay the event loops and the workers.
         self._threads = ThreadPoolExecutor(num_threads, "voxpool-encoder", lower_thread_priority)
-        self._waiting: PriorityQueue[tuple[float, int, Callable[[], Any], Future[Any]]] = PriorityQueue()
-        self._arrivals = itertools.count()  # This decides between equal deadlines.
+        self._lock = threading.Lock()
+        self._starting: deque[_Job] = deque()
+        self._playing: list[tuple[float, int, _Job]] = []  # This is a heap, by deadline and then by arrival.
+        self._arrivals = itertools.count()
 
-    def submit(self, deadline: float, job: Callable[[], T]) -> Future[T]:
-        """Queue a job, and return its future result."""
+    def submit(self, work: Callable[[], T], deadline: float | None) -> Future[T]:
+        """Queue work for a listener whose audio ends at `deadline`, or with None for one who has heard nothing yet."""
         result: Future[T] = Future()
-        self._waiting.put((deadline, next(self._arrivals), job, result))
-        self._threads.submit(self._run_most_urgent)
+        with self._lock:
+            if deadline is None:
+                self._starting.append((work, result))
+            else:
+                heapq.heappush(self._playing, (deadline, next(self._arrivals), (work, result)))
+        self._threads.submit(self._run_next)
         return result
 
     def close(self) -> None:
         """Let the threads end, without running the jobs that wait."""
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _run_most_urgent(self) -> None:
-        """Run one job, unless it has been cancelled. This is called once for each job that is submitted."""
-        _, _, job, result = self._waiting.get_nowait()
+    def _run_next(self) -> None:
+        """Run the most urgent job, unless it has been cancelled. This is called once for each job that is submitted."""
+        work, result = self._take_most_urgent()
         if result.set_running_or_notify_cancel():
             try:
-                result.set_result(job())
+                result.set_result(work())
             except Exception as error:
                 result.set_exception(error)
+
+    def _take_most_urgent(self) -> _Job:
+        """Remove the job that should run next from its queue, and return it."""
+        with self._lock:
+            earliest_deadline = self._playing[0][0] if self._playing else math.inf
+            if self._starting and earliest_deadline > time.monotonic() + _SAFE_LEAD_SECONDS:
+                return self._starting.popleft()
+            _, _, job = heapq.heappop(self._playing)
+            return job
 
 
 class ResponseEncoder:
@@ -76,20 +98,20 @@ class ResponseEncoder:
         self._bitrate_kbps = bitrate_kbps or (service.settings.mp3_bitrate_kbps if format == "mp3" else None)
         self._plain: AudioEncoder | None = None  # It is set for a stream that is not compressed.
         self._on_thread: Future[_Encoder]
-        self._heard_until = 0.0  # The time at which the listener will have played all that has been encoded.
+        self._heard_until: float | None = None  # When the listener will have played all that has been encoded.
         self.format = format
         self.sample_rate = output_rate(format, self._input_rate, sample_rate)
 
     def start_stream(self) -> None:
         """Begin a stream, or after `finish` another."""
         if FORMATS[self.format].compressed:
-            self._on_thread = self._service.encoder_threads.submit(self._deadline(), self._new_stream_encoder)
+            self._on_thread = self._service.encoder_threads.submit(self._new_stream_encoder, self._heard_until)
         else:
             self._plain = self._new_stream_encoder()
 
     def start_file(self, file: IO[bytes]) -> None:
         """Begin a whole file, labelled as synthetic. The audio goes into `file`, so `encode` and `finish` give none."""
-        self._on_thread = self._service.encoder_threads.submit(self._deadline(), partial(self._new_file_writer, file))
+        self._on_thread = self._service.encoder_threads.submit(partial(self._new_file_writer, file), None)
 
     async def encode(self, chunks: Sequence[Samples]) -> bytes:
         """Encode the next chunks, and return the bytes that are ready, which may be none."""
@@ -98,7 +120,7 @@ class ResponseEncoder:
             data = self._plain.encode(samples)
         else:
             data = await self._run_on_thread(lambda encoder: _feed(encoder, samples))
-            self._heard_until = self._deadline() + len(samples) / self._input_rate
+            self._heard_until = max(self._heard_until or 0.0, time.monotonic()) + len(samples) / self._input_rate
         self._metrics.stream_bytes.value += len(data)
         return data
 
@@ -110,10 +132,6 @@ class ResponseEncoder:
             data = await self._run_on_thread(lambda encoder: encoder.finish())
         self._metrics.stream_bytes.value += len(data)
         return data
-
-    def _deadline(self) -> float:
-        """Return the time by which the listener needs more audio. It never goes back, so the jobs keep their order."""
-        return max(self._heard_until, time.monotonic())
 
     def _new_stream_encoder(self) -> AudioEncoder:
         """Return an encoder for a stream."""
@@ -139,7 +157,7 @@ class ResponseEncoder:
 
     async def _run_on_thread(self, step: Callable[[_Encoder], bytes | None]) -> bytes:
         """Apply `step` to the encoder on an encoder thread, and count its time or its failure in the metrics."""
-        job = self._service.encoder_threads.submit(self._deadline(), partial(self._run_timed, step))
+        job = self._service.encoder_threads.submit(partial(self._run_timed, step), self._heard_until)
         try:
             data, seconds = await asyncio.wrap_future(job)
         except Exception:
