@@ -22,7 +22,7 @@ from voxpool.projects.timeline import Timeline
 from voxpool.speech.engine import Engine
 from voxpool.speech.events import Events, SegmentEnded, Sound
 from voxpool.system.files import lock_folder, make_folder, remove_abandoned_drafts, write_file
-from voxpool.system.machine import count_cores
+from voxpool.system.machine import count_cores, release_freed_memory
 from voxpool.system.names import fold_name, portable_name
 from voxpool.text.book import Book
 
@@ -31,6 +31,8 @@ logger = logging.getLogger("voxpool.projects")
 _NOT_FOR_A_NAME = regex.compile(r"""[^\p{L}\p{M}\p{N}.,'’!()&—-]+""")
 _MAX_TITLE_LENGTH = 60
 _CHAPTER_LIST = ".voxpool-chapters.json"
+# Of audio. The allocator keeps the most that each thread has ever used, so a long book's memory would creep up.
+_SECONDS_BETWEEN_RELEASES = 600.0
 
 
 class _ChapterList(msgspec.Struct):
@@ -67,6 +69,7 @@ class Recorder:
         if book:
             self._tags = replace(self._tags, title=book.title, author=book.author, album=book.title, cover=book.cover)
         self._num_samples = 0
+        self._next_release = _SECONDS_BETWEEN_RELEASES
         self._chapter: int | None = None
         self._earlier_names: list[str] = []
         self._finishing: deque[asyncio.Task[None]] = deque()  # Of chapters that are still being encoded.
@@ -101,6 +104,9 @@ class Recorder:
             await self._begin_chapter(self._book.chapter_title(chapter) if self._book else "")
         await self.files[-1].track.write(chunks)
         self._num_samples += sum(map(len, chunks))
+        if self.seconds >= self._next_release:
+            self._next_release = self.seconds + _SECONDS_BETWEEN_RELEASES
+            await asyncio.to_thread(release_freed_memory)
 
     async def finish(self) -> None:
         """Complete the files. In a folder, those of the last run that this one did not write are set aside."""
