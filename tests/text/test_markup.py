@@ -37,6 +37,8 @@ IMAGE = "data:image/png;base64," + "QUJD" * 2000
         ("<p hidden>Secret<main><p>The book.</main>", "The book."),
         ('<table><td style="display:none">Secret<td>Cell two.<td>Three', "Cell two. Three"),
         ("<spell>4821</spell> or <expr type='spell'>a7</expr>", "four eight two one or A seven"),
+        ("Write to <spell>a.b-2@c.io</spell>", "Write to A, dot, B, dash, two, at, C, dot, I O"),
+        ("It is <spell>U.S. 5-12</spell>", "It is U, S, five, one two"),
         ("Say <<t|ə|ˈ|m|ɑ|t|oʊ>> now", "Say {T AH0 M AA1 T OW0} now"),
         ('<phoneme alphabet="cmu-arpabet" ph="M AE1 D">Mad</phoneme> man', "{M AE1 D} man"),
         ('<phoneme alphabet="ipa" ph="ˈtʃiːz">x</phoneme> <phoneme ph="ʁy">rue</phoneme>', "{CH IY1 Z} rue"),

@@ -212,4 +212,5 @@ CHINESE = LanguageRules(
     say_cardinal=quantity,
     say_ordinal=lambda text: f"第{quantity(text)}",
     say_date=_date,
+    address_signs={"@": "艾特", ".": "点", "-": "杠", "_": "下划线", "+": "加", "/": "斜杠"},
 )

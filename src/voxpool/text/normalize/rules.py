@@ -60,6 +60,7 @@ class LanguageRules:
     say_cardinal: Callable[[str], str]
     say_ordinal: Callable[[str], str | None]
     say_date: Callable[[str, str, str], str | None]  # It takes the day, the month and the year, which may be empty.
+    address_signs: Mapping[str, str]  # The names of the signs in an address that is spelled.
     word_rules: Rules = field(default_factory=Rules)  # These may apply to a text that has no digit.
     regional_rules: Mapping[str, Rules] = field(default_factory=dict)  # These are keyed by a region, such as "gb".
 

@@ -6,6 +6,7 @@ from voxpool.text.normalize.english.numerals import ROMAN, roman_value
 from voxpool.text.normalize.rules import LanguageRules
 
 _ONE_BY_ONE = frozenset("characters digits letters number_digit spell-out telephone verbatim".split())
+_ADDRESS = regex.compile(r"@|\w\.\p{L}{2}")  # Initials, such as "U.S.", are none.
 _WHOLE_NUMBER = regex.compile(r"[0-9]{1,3}(?:,[0-9]{3}){1,3}|[0-9]{1,12}")
 
 
@@ -26,13 +27,18 @@ def read_say_as(text: str, kind: str, format: str, language: LanguageRules | Non
 
 
 def _read_one_by_one(text: str, language: LanguageRules | None) -> str:
-    """Say each character alone, with a comma between groups. Spaces and the signs ().,/- only part the groups."""
+    """Say each character alone, with a comma between groups. Except in an address, the signs ().,/- only part those."""
 
     def say(character: str) -> str:
-        """Say a digit as a word if the language has rules, and a letter as a capital."""
-        return language.say_digit(character) if language and character in "0123456789" else character.upper()
+        """Say a digit or an address's sign as a word if the language has rules, and a letter as a capital."""
+        if language is None:
+            return character.upper()
+        if character in "0123456789":
+            return language.say_digit(character)
+        return language.address_signs.get(character, character.upper())
 
-    groups = regex.findall(r"[\p{L}\p{M}\p{N}]+|[^\s().,/-]", text)
+    sign = r"[^\s(),]" if _ADDRESS.search(text) else r"[^\s().,/-]"
+    groups = regex.findall(rf"[\p{{L}}\p{{M}}\p{{N}}]+|{sign}", text)
     return ", ".join(" ".join(map(say, regex.findall(r"\X", group))) for group in groups)
 
 

@@ -5,7 +5,7 @@ from voxpool.text.normalize.english.codes import CODE_RULES
 from voxpool.text.normalize.english.dates import DATE_RULES, DAY_FIRST_RULES, date
 from voxpool.text.normalize.english.numerals import digits, ordinal, quantity
 from voxpool.text.normalize.english.signs import SIGN_RULES
-from voxpool.text.normalize.english.words import WORD_RULES
+from voxpool.text.normalize.english.words import ADDRESS_SIGNS, WORD_RULES
 from voxpool.text.normalize.rules import LanguageRules
 
 ENGLISH = LanguageRules(
@@ -17,4 +17,5 @@ ENGLISH = LanguageRules(
     say_cardinal=quantity,
     say_ordinal=lambda text: ordinal(int(text.replace(",", ""))),
     say_date=date,
+    address_signs=ADDRESS_SIGNS,
 )

@@ -14,7 +14,7 @@ _SITE = (
     r"(?<![\w.@-])(?:[A-Za-z0-9-]{1,63}+\.){1,5}(?:com|org|net|edu|gov|io|ai|dev|app|co|uk|de|fr|cn)(?:\.[a-z]{2})?\b"
 )
 _PATH = r"(?:/[A-Za-z0-9_.-]*[A-Za-z0-9])*"
-_SYMBOLS = {"@": "at", ".": "dot", "-": "dash", "_": "underscore", "+": "plus", "&": "ampersand", "/": "slash"}
+ADDRESS_SIGNS = {"@": "at", ".": "dot", "-": "dash", "_": "underscore", "+": "plus", "&": "ampersand", "/": "slash"}
 
 
 @_rules.rule(rf"(?:{EMAIL}|{_SITE}){_PATH}")
@@ -24,7 +24,7 @@ def _address(found: Match) -> Reading:
     def say(part: str) -> str:
         """Say a run of letters, a number or a symbol."""
         if not part.isdigit():
-            return _SYMBOLS.get(part, part)
+            return ADDRESS_SIGNS.get(part, part)
         return quantity(part) if len(part) < 3 else digits(part)
 
     return " ".join(map(say, regex.findall(r"[A-Za-z]+|[0-9]+|.", found[0])))
