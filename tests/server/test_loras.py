@@ -95,6 +95,16 @@ def test_a_model_that_names_an_adapter_chooses_it(tmp_path):
         assert create(model="anna") == create(lora_name="anna") != create(model="tts-1")
 
 
+def test_the_base_model_never_stands_in_for_an_adapter_whose_registration_cannot_be_read(tmp_path):
+    def create(model):
+        return server.http.post("/v1/audio/speech", json={"input": "Hello.", "model": model})
+
+    with serving_fake(tmp_path, lora_dir=tmp_path, lora_shared=True) as server:
+        (tmp_path / ".registered" / "anna.lora").mkdir(parents=True)
+        assert create("anna").is_server_error and not server.backend.requests
+        assert create("语" * 100).is_success
+
+
 async def test_an_adapter_speaks_in_its_own_voice_and_as_a_voice_at_every_door_after_a_restart(tmp_path):
     with serving_fake(tmp_path, lora_dir=tmp_path) as server:
         register(server, "tuned", write_fake_adapter(tmp_path / "tuned")).raise_for_status()

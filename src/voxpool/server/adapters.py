@@ -171,19 +171,23 @@ class AdapterRegistry:
             write_file(self._file(name), msgspec.json.encode(registration), sync=True)
 
     def _read(self, name: str) -> Registration | None:
-        """Return the registration with this name, whoever it belongs to, or None if its file cannot be read.
+        """Return the registration with this name, whoever it belongs to, or None if there is none.
 
-        A file that is damaged raises a `ConfigError`.
+        A file that is damaged or cannot be read raises a `ConfigError`, or the base model might speak in its place.
         """
         file = self._file(name)
+        if len(file.name) > _LONGEST_FILE_NAME:
+            return None
         try:
             if file.is_symlink():  # Earlier releases recorded a shared adapter as a link to it.
                 status = file.lstat()
                 path = os.path.relpath(self._folder / os.readlink(file), self._adapters_folder)
                 return Registration(_VERSION, path, f"{status.st_ino}-{status.st_mtime_ns}")
             data = file.read_bytes()
-        except OSError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            raise ConfigError(f"The registration {file} cannot be read: {error.strerror}.") from None
         with suppress(msgspec.DecodeError):
             registration = msgspec.json.decode(data, type=Registration)
             if registration.version == _VERSION:
