@@ -13,8 +13,9 @@ import soundfile
 from tests.support.films import write_film
 from tests.support.listening import SENTENCES, word_error_rate
 from tests.support.speaking import clip
-from voxpool import Segment, format_subtitles
+from voxpool import InvalidRequestError, Segment, format_subtitles
 from voxpool.pool.stream import PatchStream
+from voxpool.projects.dubbing.cues import read_cues
 
 DUB = ("dub", "film.srt", "-o", "dub.wav", "--seed", 1, "--report", "report.json")
 CLEAN = "1\n00:00:01,000 --> 00:00:02,500\nThe café is shut.\n\n2\n00:01:04,250 --> 00:01:06,000\nIt was\n1984\n"
@@ -262,3 +263,11 @@ def test_the_demos_cues_are_understood_and_start_on_time(run, num_cues):
     errors = word_error_rate(sentences, clips, rate)
     print(f"Word errors {errors:.1%}; speech starts {1000 * min(lags):.0f} to {1000 * max(lags):.0f} ms after its cue")
     assert errors < 0.05 and max(map(abs, lags)) < 0.05
+
+
+@pytest.mark.parametrize("end", ["0:00:00.50", "90:00:02.50"])
+def test_a_substation_cue_with_an_impossible_end_is_refused(tmp_path, end):
+    path = tmp_path / "film.ass"
+    path.write_text(ASS.replace("0:00:02.50", end), "utf-8")
+    with pytest.raises(InvalidRequestError, match=r"The café is shut.* ends before it starts, or past 24 hours"):
+        read_cues(path)

@@ -62,6 +62,10 @@ def _read_substation(lines: list[str], name: str) -> list[Cue]:
         raise InvalidRequestError(f"{name} is a damaged SubStation file: {error}.") from None
     cues = []
     for event in events:
+        if not event.start <= event.end < _MAX_HOURS * 3_600_000:
+            raise InvalidRequestError(
+                f"{name}: the cue {event.plaintext[:80]!r} ends before it starts, or past {_MAX_HOURS} hours."
+            )
         text = html.escape(event.plaintext)
         if event.name:
             text = f"<v {html.escape(event.name)}>{text}"
