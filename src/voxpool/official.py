@@ -178,7 +178,8 @@ class VoxCPM:
             with contextlib.closing(speak(0)) as speech:
                 yield from speech
             return
-        for take in range(max(1, retry_badcase_max_times) if retry_badcase else 1):
+        retries_whole_text = retry_badcase and not options["split"]  # The engine retakes each segment by itself.
+        for take in range(max(1, retry_badcase_max_times) if retries_whole_text else 1):
             speech = speak(take)
             chunks = list(speech)
             if speech.finish_reason != "length" or (max_len is not None and len(chunks) >= max_len):
