@@ -12,6 +12,7 @@ from voxpool.worker.ops.operands import ResidualUnit, Tails, TokenBatch, TokenRu
 from voxpool.worker.ops.products import LowRank
 from voxpool.worker.ops.quantized import Quantized, quantize_rows, quantize_weight
 from voxpool.worker.ops.reference import Ops
+from voxpool.worker.ops.tiles import Tile
 
 triton_ops = pytest.importorskip("voxpool.worker.ops.triton_ops", reason="needs Triton")
 
@@ -201,32 +202,87 @@ def test_guided_step(ops, dtype, second_order):
     assert torch.equal(rounded, moved.to(dtype))
 
 
-@pytest.mark.parametrize(("group_size", "part_sizes"), [(1, (128, 64, 64)), (22, (96,)), (8, (256, 256))])
-def test_low_rank(ops, dtype, group_size, part_sizes):
-    adapters = ints([1, -1, 0, 1])
-    x, out = draw(4 * group_size, 320, dtype=dtype), draw(4 * group_size, sum(part_sizes), dtype=dtype)
-    down, up = draw(2, 32 * len(part_sizes), 320, dtype=dtype, scale=0.05), draw(2, sum(part_sizes), 32, dtype=dtype)
-    before, expected = out.clone(), out.float()
-    reference.add_low_rank(expected, x.float(), LowRank(down.float(), up.float(), part_sizes), adapters)
-    ops.add_low_rank(out, x, LowRank(down, up, part_sizes), adapters)
-    assert relative_error(out, expected) < TOLERANCE[dtype]
-    assert torch.equal(out[group_size : 2 * group_size], before[group_size : 2 * group_size])
+def draw_low_rank(part_sizes, depth, rank, dtype):
+    down = draw(3, rank * len(part_sizes), depth, dtype=dtype, scale=depth**-0.5)
+    return LowRank(down, draw(3, sum(part_sizes), rank, dtype=dtype, scale=rank**-0.5), part_sizes)
+
+
+def pick_adapters(groups):
+    """The first and the last group have none, and no group has the middle slot."""
+    return ints([-1, *[(2, 0, 2, -1, 0)[group % 5] for group in range(groups - 2)], -1])
+
+
+def with_adapters(out, x, low_rank, adapters):
+    expected = out.float()
+    in_float32 = LowRank(low_rank.down.float(), low_rank.up.float(), low_rank.part_sizes)
+    reference.add_low_rank(expected, x.float(), in_float32, adapters)
+    return expected
+
+
+@pytest.mark.parametrize(
+    ("groups", "group_size", "part_sizes", "rank"),
+    [
+        (70, 1, (128, 64, 64), 32),
+        (35, 1, (96,), 16),
+        (4, 1, (64,), 128),
+        (4, 22, (96,), 32),
+        (4, 8, (256, 256), 64),
+    ],
+)
+def test_low_rank(ops, dtype, groups, group_size, part_sizes, rank):
+    adapters = pick_adapters(groups)
+    low_rank = draw_low_rank(part_sizes, 576, rank, dtype)
+    x = draw(groups * group_size, 576, dtype=dtype)
+    out = draw(len(x), sum(part_sizes), dtype=dtype)
+    before = out.clone()
+    ops.add_low_rank(out, x, low_rank, adapters)
+    assert relative_error(out, with_adapters(before, x, low_rank, adapters)) < TOLERANCE[dtype]
+    has_none = adapters.repeat_interleave(group_size) < 0
+    assert torch.equal(out[has_none], before[has_none])
+
+
+def check_adapted_products(ops, dtype, groups, group_size, part_sizes, depth, quantization):
+    """On a card that overlaps kernels, the adapter's first kernel runs beside the product."""
+    adapters = pick_adapters(groups)
+    low_rank = draw_low_rank(part_sizes, depth, 32, dtype)
+    x = draw(groups * group_size, depth, dtype=dtype)
+    weight = draw(sum(part_sizes), depth, dtype=dtype, scale=depth**-0.5)
+    weight = quantize_weight(weight, quantization, dtype) if quantization else weight
+    expected = with_adapters(ops.linear(x, weight), x, low_rank, adapters)
+    assert relative_error(ops.adapted(x, weight, low_rank, adapters), expected) < TOLERANCE[dtype]
+    if len(part_sizes) == 1:
+        parts = ops.adapted_branch(x, weight, low_rank, adapters)
+        assert relative_error(parts.float().sum(0), expected) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-def test_adapted_products(ops, dtype, quantization):
-    """On a card that overlaps kernels, the adapter's first kernel runs beside the product."""
-    adapters = ints([1, -1, 0])
-    x = draw(3 * 22, 320, dtype=dtype)
-    weight = draw(192, 320, dtype=dtype, scale=0.05)
-    weight = quantize_weight(weight, quantization, dtype) if quantization else weight
-    down = draw(2, 96, 320, dtype=dtype, scale=0.05)
-    up = draw(2, 192, 32, dtype=dtype, scale=0.2)
-    expected = ops.linear(x, weight).float()
-    reference.add_low_rank(expected, x.float(), LowRank(down.float(), up.float(), (128, 32, 32)), adapters)
-    arguments = (x, weight, LowRank(down, up, (128, 32, 32)), adapters)
-    assert relative_error(ops.adapted(*arguments), expected) < TOLERANCE[dtype]
-    assert relative_error(ops.adapted_branch(*arguments).float().sum(0), expected) < TOLERANCE[dtype]
+@pytest.mark.parametrize("part_sizes", [(128, 32, 32), (192,)])
+def test_adapted_products(ops, dtype, part_sizes, quantization):
+    check_adapted_products(ops, dtype, 4, 22, part_sizes, 320, quantization)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize(("part_sizes", "depth"), [((2048, 256, 256), 1024), ((1024,), 2048)])
+def test_the_releases_adapted_products(ops, part_sizes, depth, quantization):
+    for groups, group_size in ((32, 1), (64, 1), (2048, 1), (8, 22), (32, 22), (192, 22)):
+        check_adapted_products(ops, torch.bfloat16, groups, group_size, part_sizes, depth, quantization)
+
+
+@pytest.mark.parametrize(("group_size", "width", "depth", "rank"), [(22, 288, 200, 32), (14, 128, 256, 16)])
+def test_a_product_with_idle_multiprocessors_runs_its_adapters_on_them(
+    ops, dtype, monkeypatch, group_size, width, depth, rank
+):
+    monkeypatch.setattr(ops, "card", ops.card._replace(processors=16))
+    monkeypatch.setattr(ops, "_tile", lambda *_, **__: Tile(64, 128, 64, 4, 3))
+    adapters = pick_adapters(5)
+    low_rank = draw_low_rank((width,), depth, rank, dtype)
+    x = draw(5 * group_size, depth, dtype=dtype)
+    weight = draw(width, depth, dtype=dtype, scale=depth**-0.5)
+    product, added = ops.adapted_branch(x, weight, low_rank, adapters)
+    assert relative_error(product, x.float() @ weight.float().T) < TOLERANCE[dtype]
+    assert relative_error(added, with_adapters(torch.zeros_like(added), x, low_rank, adapters)) < TOLERANCE[dtype]
+    assert not added[adapters.repeat_interleave(group_size) < 0].any()
 
 
 @pytest.mark.parametrize(

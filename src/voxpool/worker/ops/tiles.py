@@ -26,6 +26,11 @@ class CardLimits(NamedTuple):
         """Whether a kernel can start while the one before it still runs."""
         return self.generation >= 9
 
+    @property
+    def has_vector_atomics(self) -> bool:
+        """Whether one instruction can add 16 bytes of numbers to memory."""
+        return self.generation >= 9
+
 
 class Tile(NamedTuple):
     """The kernel that runs a product, and the share of the product that one of its blocks takes at a time."""
@@ -129,6 +134,25 @@ def choose_tile(product: Product, card: CardLimits) -> Tile | None:
     if tile is None and is_int8:
         return _large_int8_tile(product, card)
     return tile
+
+
+def choose_shrink_tile(group_size: int, rank: int, parts: int) -> Tile:
+    """Choose the tile for the adapters' first matrices, in a layer that joins this many parts.
+
+    Where each row has its own adapter, the layer's product is over soon, so the depth is split to keep up with it.
+    """
+    columns = min(rank, 32)
+    if group_size > 1:
+        return Tile(block_size(group_size, 16), columns, 256, 4, 3)
+    if parts * rank > columns:  # More blocks would slow the product.
+        return Tile(64, columns, 128, 4, 4, splits=2)
+    return Tile(32, columns, 128, 4, 4, splits=4)
+
+
+def has_room_for_adapters(product: Product, tile: Tile, groups: int, rank: int, card: CardLimits) -> bool:
+    """Whether a product leaves a multiprocessor idle for each group, and lasts as long as that group's adapter."""
+    lasts_long = tile.columns == 128 and tile.splits == 1 and rank <= 32
+    return lasts_long and product.blocks(tile) + groups <= card.processors
 
 
 def _preloading_tile(product: Product, card: CardLimits) -> Tile | None:

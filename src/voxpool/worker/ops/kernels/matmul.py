@@ -11,7 +11,7 @@ from voxpool.worker.ops.kernels.overlap import wait_for_inputs
 
 
 @triton.jit
-def _prefetch(starts: tl.tensor, length: tl.tensor) -> None:
+def prefetch(starts: tl.tensor, length: tl.tensor) -> None:
     """Ask the L2 cache for the first KiB of the `length` elements at each of `starts` `[n, 1]`. More was slower."""
     line: tl.constexpr = 128 * 8 // starts.dtype.element_ty.primitive_bitwidth
     lines = starts + tl.minimum(tl.arange(0, 8)[None, :] * line, length - 1)
@@ -75,7 +75,7 @@ def matmul(
     if GATED:  # The gate's rows and the other half's come in turn, so that each pair lands side by side.
         weight_rows = weight_rows // 2 + weight_rows % 2 * (num_columns // 2)
     if OVERLAP and tl.program_id(0) == 0:
-        _prefetch(weight + weight_rows[:, None] * depth + first, split_depth)
+        prefetch(weight + weight_rows[:, None] * depth + first, split_depth)
     if x_scales is not None:
         column_scales = tl.load(weight_scales + weight_rows)
     if gated_bound is not None:
