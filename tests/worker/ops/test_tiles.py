@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from voxpool.worker.ops.tiles import CardLimits, Product, choose_tile
+from voxpool.worker.ops.tiles import CardLimits, Product, choose_tile, has_room_for_adapters
 
 CARDS = {
     "rtx3060": CardLimits(28, 99 << 10, 8),
@@ -26,3 +26,13 @@ def test_every_int8_product_has_a_tile_whose_steps_stay_within_its_splits_and_gr
             assert tile.kernel == "matmul" or card.is_hopper
             assert tile.kernel != "persistent" or (kind == "gated" and not group)
             assert tile.kernel != "preloading" or (kind != "gated" and rows <= tile.rows)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "rank", "has_room"),
+    [(8, 32, False), (24, 32, True), (32, 32, True), (32, 64, False), (40, 32, False)],
+)
+def test_adapters_join_a_product_only_where_they_delay_nothing(sequences, rank, has_room):
+    card = CARDS["h100"]
+    product = Product(22 * sequences, 1024, 2048, "branch", is_adapted=True)
+    assert has_room_for_adapters(product, choose_tile(product, card), sequences, rank, card) == has_room

@@ -76,7 +76,7 @@ class Products:
         return out
 
     def adapted_branch(self, x: Tensor, weight: Matrix, low_rank: LowRank, adapters: Tensor) -> Tensor:
-        """Return the result of `branch` with each row's adapter added."""
+        """Return the result of `branch` with each row's adapter added. Such a layer never joins several."""
         parts = self.branch(x, weight)
         self.add_low_rank(parts[0], x, low_rank, adapters)
         return parts

@@ -144,6 +144,8 @@ def choose_shrink_tile(group_size: int, rank: int, parts: int) -> Tile:
     columns = min(rank, 32)
     if group_size > 1:
         return Tile(block_size(group_size, 16), columns, 256, 4, 3)
+    if rank > 128:  # Summing the splits would spill registers.
+        return Tile(64, columns, 128, 4, 4)
     if parts * rank > columns:  # More blocks would slow the product.
         return Tile(64, columns, 128, 4, 4, splits=2)
     return Tile(32, columns, 128, 4, 4, splits=4)
