@@ -56,16 +56,14 @@ RUNS = {
     },
     "settings": {"variants": "benchmarks.variants FOLDER/voxcpm2 int8 8-gib no-graphs no-caches"},
     "step": {"stages": "benchmarks.stages FOLDER/voxcpm2", "floor": "benchmarks.floor FOLDER/voxcpm2"},
-    "listeners": {
-        "pcm": f"{BENCH} --max-wait 0.5 --listeners 500 --listeners 800 --listeners 1250",
-        "books": f"{BENCH} --books 16 --listeners 300",
-    },
+    "listeners": {"pcm": f"{BENCH} --max-wait 0.5 --listeners 500 --listeners 800 --listeners 1250"},
+    "beside-books": {"pcm": f"{BENCH} --books 16 --listeners 300"},
     "fast": {"pcm": f"{BENCH} --quantization fp8 --flow fast --listeners 1350"},
     # A load settles for half the time that it is measured. This one is past its onset, unlike the 1,250 above.
     "overload": {"steady": f"{BENCH} --seconds 16 --max-wait 0.5 --listeners 1250"},
     "hollow": {
-        "pcm": f"{HOLLOW} --frontends 8 --devices 0,0,0,0 --listeners 6000 --listeners 7000",
-        "mp3": f"{HOLLOW} --frontends 8 --devices 0,0,0,0 --format mp3 --listeners 2200 --listeners 2800",
+        "pcm": f"{HOLLOW} --frontends 8 --devices 0,0,0,0 --listeners 6000",
+        "mp3": f"{HOLLOW} --frontends 8 --devices 0,0,0,0 --format mp3 --listeners 2200 --listeners 2600",
     },
     "long-text": {
         "batching": "benchmarks.long_text batching --model FOLDER/voxcpm2",
@@ -73,19 +71,20 @@ RUNS = {
     },
     "books": {"voxcpm2": "benchmarks.books speak --model FOLDER/voxcpm2 --hours 2.2 --works batch wav m4b"},
     "hollow-books": {
-        work: f"benchmarks.books speak --model FOLDER/hollow --hours 1.2 --works {work}"
+        work: f"benchmarks.books speak --model FOLDER/hollow --hours 1 --works {work}"
         for work in ("m4b", "m4b-long", "m4b-plain")
     },
     "failover": {"kill": "benchmarks.failover FOLDER/voxcpm2"},
     "quality": {"record": f"benchmarks.quality record FOLDER/speech.zip {QUALITIES}"},
     "word-errors": {"score": "benchmarks.quality score FOLDER/speech.zip"},
     "quantization": {
-        "variants": "benchmarks.variants FOLDER/voxcpm2 default int8-full lora fp8 --window 2.5",
+        "variants": "benchmarks.variants FOLDER/voxcpm2 default int8-full fp8 --window 2.5",
         "ampere": AMPERE,
         "ampere-int8": f"""{AMPERE} --options '{{"quantization": "int8"}}'""",
         "layers": "benchmarks.outliers layers FOLDER/layers.pt",
         "record": "benchmarks.quality record FOLDER/int8.zip int8",
     },
+    "adapters": {"variants": "benchmarks.variants FOLDER/voxcpm2 lora --window 8"},
     "int8-word-errors": {"score": "benchmarks.quality score FOLDER/int8.zip"},
     "outliers": {"model": "benchmarks.outliers model"},
     "cpu": {
