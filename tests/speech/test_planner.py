@@ -11,7 +11,7 @@ from voxpool import OverloadedError
 from voxpool.checkpoint.config import ModelConfig
 from voxpool.checkpoint.files import DEMO
 from voxpool.errors import NothingToSpeakError
-from voxpool.speech.events import Finished, Silence
+from voxpool.speech.events import Audio, Finished, Silence
 from voxpool.speech.options import SpeechOptions
 from voxpool.speech.planner import Planner
 from voxpool.speech.request import SpeechRequest
@@ -175,6 +175,15 @@ async def test_a_text_with_nothing_to_speak_is_silence_where_that_is_allowed_and
             await events(allow_silence=False)
         assert not backend.streams
         assert sum(backend.counters.preparing["live"]) == sum(backend.counters.listeners) == 0
+
+
+async def test_a_backlog_starts_with_a_small_event_and_goes_on_in_larger_ones(scripted, monkeypatch):
+    monkeypatch.setattr("voxpool.speech.planner.time", SimpleNamespace(monotonic=lambda: 0.0))
+    async with scripted() as (model, backend):
+        backend.seconds = lambda stream: 60 * backend.model.patch_seconds
+        request = SpeechRequest(text=PARAGRAPH, options=SpeechOptions(split=False), gathered=True)
+        async with model._engine.synthesize(request) as events:
+            assert [len(event.chunks) async for event in events if isinstance(event, Audio)] == [12, 12, 32, 4]
 
 
 async def test_silence_does_not_wait_for_its_voice_to_be_made(scripted):

@@ -21,7 +21,11 @@ from voxpool.speech.timing.heads import Alignment
 from voxpool.text.blocks import Pause
 
 _LONGEST_GATHERING_SECONDS = 1.0
-_MOST_GATHERED_CHUNKS = 12  # In one event, so that encoding a backlog does not keep its start from the listener.
+# The most chunks in one gathered event. Large events are cheaper to encode, but a listener who is short of audio must
+# not wait for a whole backlog to be encoded.
+_MOST_CHUNKS_WHEN_SHORT = 12
+_MOST_CHUNKS_WHEN_AHEAD = 32
+_AHEAD_SECONDS = 1.0
 _EMPTY_SPEECH_SECONDS = 0.1
 
 
@@ -115,13 +119,21 @@ class Delivery:
                 self._check_prompt(current)
             if not patches:
                 break
-            step = _MOST_GATHERED_CHUNKS if self._request.gathered else len(patches)
-            for first in range(0, len(patches), step):
-                piece = Piece(patches[first : first + step], patches if first == 0 else [])
+            first = 0
+            while first < len(patches):
+                chunks = patches[first : first + self._most_chunks(len(patches))]
+                piece = Piece(chunks, patches if first == 0 else [])
+                first += len(chunks)
                 for event in self._process_speech(piece):
                     yield event
         for event in self._process_speech(Piece([], [], is_last=True)):
             yield event
+
+    def _most_chunks(self, num_read: int) -> int:
+        """Return how many of the chunks that were read may go into the next event."""
+        if not self._request.gathered:
+            return num_read
+        return _MOST_CHUNKS_WHEN_AHEAD if self._planner.lead() > _AHEAD_SECONDS else _MOST_CHUNKS_WHEN_SHORT
 
     def _gather_seconds(self) -> float:
         """Return how long audio may gather before it is read, without leaving the listener short."""
