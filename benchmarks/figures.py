@@ -32,7 +32,6 @@ VOXCPM15 = f"{LOAD} FOLDER/voxcpm1.5 --users 1 32 256 --clone-users"
 PYTORCH = f"{LOAD} FOLDER/voxcpm2 --users 1 32 --clone-users"
 PEER = "--engine nanovllm_voxcpm"
 BENCH = "voxpool bench --json --seconds 6 --model FOLDER/voxcpm2 --frontends 2"
-HOLLOW = "voxpool bench --json --seconds 6 --model FOLDER/hollow"
 QUALITIES = "bfloat16 float16 fp8 fast fp8-fast fastest fp8-fastest buckets"
 AMPERE = "benchmarks.stages FOLDER/voxcpm2 --as-ampere --rows 1 192"
 ONE_STREAM = "benchmarks.cpu --official-dtypes --streams 1 --patches 12"
@@ -61,10 +60,6 @@ RUNS = {
     "fast": {"pcm": f"{BENCH} --quantization fp8 --flow fast --listeners 1350"},
     # A load settles for half the time that it is measured. This one is past its onset, unlike the 1,250 above.
     "overload": {"steady": f"{BENCH} --seconds 16 --max-wait 0.5 --listeners 1250"},
-    "hollow": {
-        "pcm": f"{HOLLOW} --frontends 8 --devices 0,0,0,0 --listeners 6000",
-        "mp3": f"{HOLLOW} --frontends 8 --devices 0,0,0,0 --format mp3 --listeners 2200 --listeners 2600",
-    },
     "long-text": {
         "batching": "benchmarks.long_text batching --model FOLDER/voxcpm2",
         "scaling": "benchmarks.long_text scaling",
@@ -84,7 +79,7 @@ RUNS = {
         "layers": "benchmarks.outliers layers FOLDER/layers.pt",
         "record": "benchmarks.quality record FOLDER/int8.zip int8",
     },
-    "adapters": {"variants": "benchmarks.variants FOLDER/voxcpm2 lora --window 8"},
+    "adapters": {"variants": "benchmarks.variants FOLDER/voxcpm2 lora --window 12"},
     "int8-word-errors": {"score": "benchmarks.quality score FOLDER/int8.zip"},
     "outliers": {"model": "benchmarks.outliers model"},
     "cpu": {

@@ -1,6 +1,6 @@
 """What a streamed MP3's bit rate and effort cost, and what they do to the speech.
 
-    python -m benchmarks.mp3 --settings 192/5 96/7 64/7 [--whisper]
+    python -m benchmarks.mp3 --settings 192/5 96/7 96/7/32000 [--whisper]
 
 The model speaks the test sentences, which are resampled to 48 kHz and encoded in chunks of 160 ms, as a front end
 does for VoxCPM2. The cost is the least CPU time of three runs, for that speech and for white noise, which random
@@ -37,19 +37,25 @@ def speak(model, count):
     return [soxr.resample(clip, rate, RATE) for clip in clips]
 
 
-def encode(audio, kbps, quality):
+def encode(audio, kbps, quality, sample_rate=RATE):
     """Return audio as a streamed MP3."""
-    encoder = AudioEncoder("mp3", RATE, bitrate_kbps=kbps, mp3_quality=quality)
+    encoder = AudioEncoder("mp3", RATE, sample_rate, bitrate_kbps=kbps, mp3_quality=quality)
     return b"".join(encoder.encode(audio[at : at + CHUNK]) for at in range(0, len(audio), CHUNK)) + encoder.finish()
 
 
-def speed(clips, kbps, quality):
+def round_trip(audio, kbps, quality, sample_rate=RATE):
+    """Return audio after it has been encoded and decoded, at its own rate and length."""
+    decoded = play(encode(audio, kbps, quality, sample_rate), "mp3")[0][DELAY:]
+    return soxr.resample(decoded, sample_rate, RATE)[: len(audio)]
+
+
+def speed(clips, *setting):
     """Return the seconds of audio that are encoded in a second of CPU time."""
     times = []
     for _ in range(3):
         began = time.thread_time()
         for clip in clips:
-            encode(clip, kbps, quality)
+            encode(clip, *setting)
         times.append(time.thread_time() - began)
     return round(sum(map(len, clips)) / RATE / min(times))
 
@@ -68,7 +74,10 @@ def main():
     parser.add_argument("--model", default="demo")
     parser.add_argument("--sentences", type=int, default=16)
     parser.add_argument(
-        "--settings", nargs="+", default=["192/5", "128/7", "96/7", "64/7", "48/7"], help="kbps/quality"
+        "--settings",
+        nargs="+",
+        default=["192/5", "96/7", "64/7", "96/7/32000", "64/7/24000"],
+        help="kbps/quality[/sample rate]",
     )
     parser.add_argument("--whisper", action="store_true", help="count Whisper's word errors too")
     arguments = parser.parse_args()
@@ -79,12 +88,12 @@ def main():
     if arguments.whisper:
         print(json.dumps({"setting": "pcm", "word_errors": round(word_error_rate(texts, clips, RATE), 4)}), flush=True)
     for setting in arguments.settings:
-        kbps, quality = map(int, setting.split("/"))
-        decoded = [play(encode(clip, kbps, quality), "mp3")[0][DELAY : DELAY + len(clip)] for clip in clips]
+        numbers = list(map(int, setting.split("/")))
+        decoded = [round_trip(clip, *numbers) for clip in clips]
         row = {
             "setting": setting,
-            "speech_s_per_s": speed(clips, kbps, quality),
-            "noise_s_per_s": speed(noise, kbps, quality),
+            "speech_s_per_s": speed(clips, *numbers),
+            "noise_s_per_s": speed(noise, *numbers),
             "spectral_distance_db": spectral_distance(np.concatenate(clips), np.concatenate(decoded)),
         }
         if arguments.whisper:

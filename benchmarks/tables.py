@@ -62,12 +62,12 @@ def headline(results: Results) -> str:
     )
     fastest = _rate(_variant(results, "fp8-fastest", 256))
     card = max(row["listeners"] for row in results.rows("listeners", "pcm", carried=True))
-    host = max(row["listeners"] for row in results.rows("keys-faster-host", "load") if _is_carried(row))
+    fed = max(row["listeners"] for row in results.rows("host-h200-pcm", "load") if _is_carried(row))
     return f"""{table}
 
 Both run in bfloat16 with the official solver. [Faster settings](docs/performance.md#faster-settings), whose quality was
 measured on the demo only, reach {fastest}. [Over HTTP](docs/performance.md#listeners-over-http), one H100 carries
-{card:,} listeners. With the GPU taken out of the measurement, the faster of two 16-core servers fed {host:,}."""
+{card:,} listeners. With the GPU taken out of the measurement, a 16-core server fed {fed:,} with PCM."""
 
 
 def voxcpm2(results: Results) -> str:
@@ -138,11 +138,7 @@ def listeners(results: Results) -> str:
     for name, front_ends, format, source, count in (
         ("VoxCPM2", 2, "PCM", ("listeners", "pcm"), 500),
         ("VoxCPM2", 2, "PCM", ("listeners", "pcm"), 800),
-        ('VoxCPM2, fp8, `flow="fast"`', 2, "PCM", ("fast", "pcm"), 1350),
-        ("Hollow, one worker", 1, "PCM", ("hollow", "one"), 1500),
-        ("Hollow, four workers", 8, "PCM", ("hollow", "pcm"), 7000),
-        ("Hollow, four workers", 8, "MP3", ("hollow", "mp3"), 2200),
-        ("Hollow, four workers", 8, "MP3", ("hollow", "mp3"), 2800),
+        ('VoxCPM2, fp8, `flow="fast"`, on an H200', 2, "PCM", ("fast", "pcm"), 1350),
     ):
         row = results.row(*source, listeners=count)
         carried = "Yes" if row["carried"] else "No"
@@ -151,14 +147,19 @@ def listeners(results: Results) -> str:
     return _table(heading, rows, "lrlrlrr")
 
 
-def with_keys(results: Results) -> str:
+def host(results: Results) -> str:
     rows = []
-    for machine in ("faster", "slower"):
-        for row in results.rows(f"keys-{machine}-host", "load"):
+    for name, run in (
+        ("An H100's, with a named key", "host-h100"),
+        ("An H200's", "host-h200-pcm"),
+        ("An H200's", "host-h200-mp3"),
+    ):
+        for row in results.rows(run, "load"):
             carried = "Yes" if _is_carried(row) else "No"
-            load = [row["format"].upper(), f"{row['listeners']:,}"]
-            rows.append([f"The {machine} machine", *load, carried, _first_audio(row), row["cores"]])
-    heading = "Hollow, with a named key | Format | Listeners | Carried | First audio p50 / p99, ms | Cores used"
+            rows.append(
+                [name, row["format"].upper(), f"{row['listeners']:,}", carried, _first_audio(row), row["cores"]]
+            )
+    heading = "Host | Format | Listeners | Carried | First audio p50 / p99, ms | Cores used"
     return _table(heading, rows, "llrlrr")
 
 
@@ -167,7 +168,7 @@ def pressure(results: Results) -> str:
     for name, source, count in (
         ("1,250 listeners, 1.4 times the full rate, with `--max-wait 0.5`", ("overload", "steady"), 1250),
         ("The same, as the slots first fill", ("listeners", "pcm"), 1250),
-        ("300 listeners beside 16 books at batch priority", ("listeners", "books"), 300),
+        ("300 listeners beside 16 books at batch priority, on an H200", ("beside-books", "pcm"), 300),
     ):
         row = results.row(*source, listeners=count)
         rows.append([name, f"{row['failed_share']:.0%}", row["stalled"], _first_audio(row), f"{row['drawn']:,.0f}"])
@@ -222,14 +223,15 @@ In bfloat16, six sentences in each of the {buckets["sentences"] // 6} batch size
 
 def books(results: Results) -> str:
     rows = []
-    for name, model, work in (
-        ("VoxCPM2, a batch of sentences as WAV files", "voxcpm2", "batch"),
-        ("VoxCPM2, a book as WAV", "voxcpm2", "wav"),
-        ("VoxCPM2, a book as M4B, with `--loudness` and `--work-dir`", "voxcpm2", "m4b"),
-        ("Hollow, such an M4B", "hollow", "m4b"),
-        ("Hollow, ten times the text", "hollow", "m4b-long"),
+    for name, source, work in (
+        ("VoxCPM2, a batch of sentences as WAV files", ("books", "voxcpm2"), "batch"),
+        ("VoxCPM2, a book as WAV", ("books", "voxcpm2"), "wav"),
+        ("VoxCPM2, a book as M4B, with `--loudness` and `--work-dir`", ("books", "voxcpm2"), "m4b"),
+        ("Hollow, such an M4B", ("hollow-books", "m4b"), "m4b"),
+        ("Hollow, ten times the text", ("hollow-books", "m4b-long"), "m4b-long"),
+        ("Hollow, an M4B with neither flag", ("hollow-books", "m4b-plain"), "m4b-plain"),
     ):
-        row = results.row("books", model, work=work)
+        row = results.row(*source, work=work)
         share = f"{row['share_of_batch']:.2f}" if "share_of_batch" in row else ""
         rows.append([name, f"{row['audio_min'] / 60:.1f} h", _rate(row), share, f"{row['peak_mib']:,} MiB"])
     return _table("Work | Audio | Rate | Share of the batch's | Peak memory, without the worker", rows)
@@ -279,7 +281,7 @@ def ampere(results: Results) -> str:
 
 
 def adapters(results: Results) -> str:
-    unused, used = (results.row("quantization", "variants", variant="lora", work=work) for work in ("text", "adapters"))
+    unused, used = (results.row("adapters", "variants", work=work) for work in ("text", "adapters"))
     rows = [["With 8 adapter slots, unused", _rate(unused)], ["Spread over 8 adapters", _rate_and_gain(used, unused)]]
     return _table("VoxCPM2, 32 users | Rate", rows)
 
