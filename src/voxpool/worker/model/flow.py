@@ -27,7 +27,7 @@ class _Evaluation:
 
 
 def _schedule(steps: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return the time and the step size of each evaluation.
+    """Return the time and the step size of each evaluation. The first step, or 4% of many steps, gets none.
 
     The models are sensitive to how these round, so they are accumulated in `dtype`, as they were in training.
     """
@@ -64,7 +64,7 @@ def _extrapolate(known: list[tuple[float, Tensor]], time: float) -> Tensor:
 
 
 def _embed_times(builder: Builder, name: str, times: Tensor, width: int) -> Tensor:
-    """Return the float32 output of the MLP with this name for each time's sinusoids."""
+    """Take the named MLP's weights from the checkpoint, and return its float32 output for each time's sinusoids."""
 
     def linear(layer: str, x: Tensor) -> Tensor:
         weight = builder.weights.take(f"{_NAME}.{name}.{layer}.weight", width, width)
@@ -84,6 +84,8 @@ class Flow:
     The DiT's tokens are the LMs' outputs, the time, the previous patch and the noisy patch. Before VoxCPM2, the LMs'
     outputs and the time are added into one token. Each row runs as two sequences: with the LMs' outputs, and with
     zeros in their place.
+
+    The mode "fast" takes a fifth fewer `steps`. "fastest" becomes "exact" for a DiT of fewer than three layers.
     """
 
     def __init__(self, builder: Builder, config: ModelConfig, rope: Tensor, steps: int, mode: FlowMode) -> None:

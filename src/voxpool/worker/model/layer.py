@@ -69,7 +69,7 @@ class Layer:
         self._load_mlp(builder, f"{name}.mlp", shape, branch_scale)
 
     def _load_attention(self, builder: Builder, name: str, shape: StackShape, branch_scale: float) -> None:
-        """Build `qkv` and `out`."""
+        """Build `qkv` and `out`, set `attention_scale`, and rescale `attention_norm` to match."""
         q_size = shape.heads * shape.head_dim
         kv_size = shape.kv_heads * shape.head_dim
         qkv = _take(builder, name, shape.width, q_proj=q_size, k_proj=kv_size, v_proj=kv_size)
@@ -84,7 +84,7 @@ class Layer:
         self.out = builder.joined(_take(builder, name, q_size, o_proj=shape.width), {})
 
     def _load_mlp(self, builder: Builder, name: str, shape: StackShape, branch_scale: float) -> None:
-        """Build `gate_up` and `down`."""
+        """Build `gate_up` and `down`, set `mlp_scale`, and rescale `mlp_norm` to match."""
         gate_up = _take(builder, name, shape.width, gate_proj=shape.ffn, up_proj=shape.ffn)
         gate, up = gate_up.values()
         up_gain = 1.0

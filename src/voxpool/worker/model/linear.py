@@ -58,7 +58,7 @@ class Linear:
     low_rank: LowRank | None
 
     def input_format(self, adapters: Tensor | None) -> Quantization | None:
-        """Return the 8-bit format that the input may be written in. An adapter needs it unrounded."""
+        """Return the 8-bit format that the input may be written in, or None for plain weights or with an adapter."""
         if self.low_rank is not None and adapters is not None:
             return None
         return format_of(self.weight)
@@ -97,10 +97,10 @@ class CpuInt8Linear:
         self._product = cpu_int8.CpuInt8Product(weight, self._includes_swiglu, cpu_int8.signed_weights_are_exact())
 
     def input_format(self, adapters: Tensor | None) -> None:
-        """Ask for a plain input, which the product rounds itself."""
+        """Return None, which asks for a plain input. The product rounds that itself."""
 
     def __call__(self, x: Matrix, adapters: Tensor | None = None) -> Tensor:
-        """Return the layer's output."""
+        """Return the layer's output. For a gated layer without adapter slots, that is already its SwiGLU."""
         return self._multiply(x, adapters).to(self._dtype)
 
     def branch(self, x: Matrix, adapters: Tensor | None) -> Tensor:
@@ -108,12 +108,12 @@ class CpuInt8Linear:
         return self._multiply(x, adapters).to(residual_dtype(self._dtype))[None]
 
     def gated(self, x: Matrix, adapters: Tensor | None, quantize: Quantization | None) -> Matrix:
-        """Return SwiGLU of the output."""
+        """Return SwiGLU of the output as a plain tensor, whatever `quantize` is."""
         out = self(x, adapters)
         return out if self._includes_swiglu else self._ops.swiglu(out)
 
     def _multiply(self, x: Matrix, adapters: Tensor | None) -> Tensor:
-        """Return the product in float32, with each row's adapter added."""
+        """Return the product in float32 with each row's adapter added, or its SwiGLU if the product includes that."""
         assert isinstance(x, Tensor)
         out = self._product(x)
         if self._low_rank is not None and adapters is not None:
@@ -123,7 +123,10 @@ class CpuInt8Linear:
 
 @dataclass
 class Builder:
-    """Turns a checkpoint's tensors into layers for one device."""
+    """Turns a checkpoint's tensors into layers for one device.
+
+    A layer that `lora` targets also gets empty adapter slots, which are listed in `adapter_sites`.
+    """
 
     weights: Weights
     ops: Ops
@@ -133,7 +136,7 @@ class Builder:
     adapter_sites: dict[str, AdapterSite] = field(default_factory=dict)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """Take a tensor from the checkpoint, in the model's dtype."""
+        """Take a tensor from the checkpoint, in the model's dtype. It is refused if it overflows float16."""
         return self._cast(name, self.weights.take(name, *shape))
 
     def projection(self, name: str, outputs: int, inputs: int) -> Projection:
@@ -146,9 +149,10 @@ class Builder:
     def joined(
         self, parts: dict[str, Tensor], gains: dict[str, Gain], column_gains: Gain = 1.0, gated: bool = False
     ) -> Linear | CpuInt8Linear:
-        """Build one layer whose output is that of all `parts`, some of them multiplied by a gain.
+        """Build one layer whose output is that of all `parts` side by side, quantised if the builder says so.
 
-        With `gated`, the parts are SwiGLU's two matrices, and the layer is used through its `gated`.
+        Each part is multiplied in place by its entry in `gains`, and the joined matrix by `column_gains`. With `gated`,
+        the parts are SwiGLU's two matrices, and the layer is used through its `gated`.
         """
         matrix = torch.cat([part.mul_(gains.get(name, 1.0)) for name, part in parts.items()]).mul_(column_gains)
         cast = self._cast(next(iter(parts)), matrix)
@@ -171,7 +175,10 @@ class Builder:
     def _low_rank(
         self, sizes: dict[str, int], inputs: int, gains: dict[str, Gain], column_gains: Gain
     ) -> LowRank | None:
-        """Allocate the adapter slots of a layer that joins parts of these sizes, if any part can take an adapter."""
+        """Allocate the adapter slots of a layer that joins parts of these sizes, and add them to `adapter_sites`.
+
+        It returns None if no part can take an adapter.
+        """
         if self.lora is None or not any(self.lora.targets(name) for name in sizes):
             return None
         slots = self.lora.max_loras

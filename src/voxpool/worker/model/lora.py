@@ -12,7 +12,10 @@ _KEY = re.compile(r"(?:base_model\.model\.|model\.|module\.)*(?P<layer>.+)\.lora
 
 
 class Adapter:
-    """An adapter in host memory, in the device's dtype and with its scale multiplied in."""
+    """An adapter in host memory, in the device's dtype and with its scale multiplied in.
+
+    One that does not fit the model raises a `CheckpointError`. Tensors other than lora_A and lora_B are ignored.
+    """
 
     def __init__(self, tensors: dict[str, Tensor], alpha: float, sites: dict[str, AdapterSite], max_rank: int) -> None:
         self._sites = sites
@@ -26,10 +29,12 @@ class Adapter:
         self._matrices = {layer: self._prepare(layer, pair, alpha, max_rank) for layer, pair in pairs.items()}
 
     def _prepare(self, layer: str, pair: dict[str, Tensor], alpha: float, max_rank: int) -> tuple[Tensor, Tensor]:
-        """Check one layer's two matrices, and return them scaled as that layer's own weights were."""
+        """Check one layer's two matrices, and return them scaled by `alpha / rank` and as the layer's weights were."""
         site = self._sites.get(layer)
         if site is None:
-            raise CheckpointError(f"it adapts {layer}, which this model lacks or lora_config does not enable")
+            raise CheckpointError(
+                f"it adapts {layer}, which voxpool cannot adapt, this model lacks, or lora_config does not enable"
+            )
         if len(pair) < 2:
             raise CheckpointError(f"{layer} has only one of lora_A and lora_B")
         down = pair["A"]

@@ -30,7 +30,7 @@ def table_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def rope_table(config: LMConfig, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return each position's cosines and then its sines: `[length, head size]`."""
+    """Return each position's cosines and then its sines, `[length, head size]`, in `table_dtype(dtype)`."""
     factors = torch.tensor(config.rope_factors)
     frequencies = 1 / config.rope_theta ** (torch.arange(len(factors)) / len(factors))
     angles = torch.outer(torch.arange(length).float(), 1 / factors) * frequencies
@@ -66,7 +66,10 @@ class _ResidualStream:
         self._waiting_scale = 1.0
 
     def add(self, linear: Linear | CpuInt8Linear, x: Matrix, scale: float, adapters: Tensor | None) -> None:
-        """Add `scale` times the layer's output for `x`. It is sure to be in `total` only after the next `norm`."""
+        """Add `scale` times the layer's output for `x`. It is sure to be in `total` only after the next `norm`.
+
+        Call `norm` between any two calls, or the first output may be lost.
+        """
         self._waiting_scale = scale
         if isinstance(linear, Linear) and (linear.low_rank is None or adapters is None):
             was_added = self._ops.add_product(self.total, x, linear.weight, scale)
@@ -83,7 +86,7 @@ class _ResidualStream:
         return normed
 
     def snapshot(self) -> Tensor:
-        """Return `total` as a tensor that later branches leave as it is."""
+        """Return `total` as a tensor that later branches leave as it is. It is complete only just after `norm`."""
         return self.total.clone() if self._changes_in_place else self.total
 
 
@@ -100,7 +103,7 @@ class Transformer:
         self.norm = builder.tensor(f"{name}.norm.weight", shape.width)
 
     def causal(self, x: Tensor, caches: Tensor, batch: TokenBatch, adapters: Tensor | None) -> Tensor:
-        """Run packed tokens `[tokens, width]`, each of which attends to its sequence's pages in the layers' caches."""
+        """Run packed tokens `[tokens, width]`. Each joins its sequence's pages in `caches`, and attends to them."""
 
         def attend(index: int, qkv: Tensor, residual: Tensor) -> tuple[Matrix, Tensor]:
             if batch.on_qkv:
@@ -113,7 +116,8 @@ class Transformer:
     def local(self, x: Tensor, wanted: range, adapters: Tensor | None, middle: Middle | None = None) -> Tensor:
         """Run short sequences `[sequences, tokens, width]` that each see all of themselves.
 
-        It returns only the `wanted` tokens of each, as `[sequences * wanted tokens, width]`.
+        It returns only the `wanted` tokens of each, as `[sequences * wanted tokens, width]`. A `middle` is filled in,
+        or else used in place of the middle layers.
         """
         sequences, tokens, width = x.shape
 
@@ -130,7 +134,7 @@ class Transformer:
         return self._run(x.flatten(0, 1), attend, adapters, middle)
 
     def _run(self, x: Tensor, attend: Attend, adapters: Tensor | None, middle: Middle | None = None) -> Tensor:
-        """Run the layers and the final norm over `x` `[tokens, width]`."""
+        """Run the layers and the final norm over `x` `[tokens, width]`. `Middle` says what `middle` changes."""
         stream = _ResidualStream(self.ops, x, residual_dtype(self.norm.dtype), self.eps)
         last = len(self.layers) - 1
         estimated_middle = middle.added if middle else None
@@ -156,7 +160,7 @@ class Transformer:
         return out
 
     def _layers_to_run(self, skips_middle: bool) -> Sequence[int]:
-        """Return the indices of the layers that a pass runs, in order."""
+        """Return the indices of the layers that a pass runs, in order. A dry run needs at most three."""
         last = len(self.layers) - 1
         if skips_middle:
             return [0, last]

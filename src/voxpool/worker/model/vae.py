@@ -65,7 +65,7 @@ def _unit_tails(channels: int) -> list[tuple[int, int]]:
 
 
 def _rate_condition(weights: Weights, config: ModelConfig, index: int, channels: int) -> tuple[Tensor, Tensor]:
-    """Take the scale and the shift that tell a decoder block its output's sample rate. Only VoxCPM2 has them."""
+    """Take the scale and the shift that tell a decoder block the output's rate. Before VoxCPM2, they are 1 and 0."""
     boundaries = config.audio_vae_config.sr_bin_boundaries
     if boundaries is None:
         return torch.ones(channels, device=weights.device), torch.zeros(channels, device=weights.device)
@@ -145,7 +145,10 @@ class VAEDecoder:
         return self(latents[None].to(self.device), self.new_states(2), read, write)[0]
 
     def __call__(self, latents: Tensor, states: list[Tensor], read: Tensor, write: Tensor) -> Tensor:
-        """Decode `[rows, frames, feat_dim]` to float32 `[rows, samples]`. See `Tails` for `read` and `write`."""
+        """Decode `[rows, frames, feat_dim]` to float32 `[rows, samples]`.
+
+        Each row continues from the entry of `states` that `read` names, and overwrites the one that `write` names.
+        """
         tails = (Tails(store, read, write) for store in states)
         x = self.ops.depthwise(latents.to(self.dtype), self.first_taps, self.first_bias, next(tails))
         x = F.linear(x, self.widening_matrix, self.widening_bias)
@@ -166,7 +169,7 @@ class _Strided:
     stride: int
 
     def __call__(self, x: Tensor, tails: Tails) -> Tensor:
-        """Convolve `x`, continuing from `tails`."""
+        """Convolve `x`, continuing from `tails` and leaving its own end there."""
         windows = tails.carry(x).unfold(1, self.kernel.size(2), self.stride)
         return F.linear(windows.flatten(2), self.kernel.flatten(1), self.bias)
 

@@ -77,7 +77,8 @@ class SpeechModel:
     ) -> tuple[Tensor, Tensor]:
         """Return the outputs of the base LM and of the residual LM at each of a step's packed positions.
 
-        `embedded` holds each patch's embedding, and zeros where a position is a token.
+        It also writes those positions' keys and values to `caches`. `embedded` holds each patch's embedding, and zeros
+        where a position is a token. At a patch, the base LM's output has been through `_round_to_levels`.
         """
         is_patch = is_patch[:, None]
         base_layers = self.config.base_lm.layers

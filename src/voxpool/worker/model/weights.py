@@ -14,7 +14,10 @@ from voxpool.errors import CheckpointError
 
 
 def read_tensors(file: Path, content: bytes | None = None) -> dict[str, Tensor]:
-    """Return the tensors in `file`, mapped where its format allows, or in `content` if it has been read already."""
+    """Return the tensors in `file`, mapped where its format allows, or in `content` if it has been read already.
+
+    Any suffix but .safetensors means a pickle. Every failure is raised as a `CheckpointError`.
+    """
     try:
         if content is None:
             check_not_pointer(file)
@@ -52,13 +55,16 @@ class Weights:
         self._tensors = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
 
     def for_device(self, device: torch.device) -> "Weights":
-        """Return a view that hands out the same tensors on another device."""
+        """Return a view that hands out the same tensors on another device. What one takes is gone from both."""
         view = copy.copy(self)
         view.device = device
         return view
 
     def take(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Return a copy of the named tensor on the device, or raise a `CheckpointError` if it has another shape."""
+        """Remove the named tensor, and return a copy on the device.
+
+        It raises a `CheckpointError` if the tensor is missing, has been taken already, or has another shape.
+        """
         tensor = self._tensors.pop(name, None)
         if tensor is None:
             raise CheckpointError(f"The tensor {name} is missing from {self._source}.")

@@ -16,7 +16,10 @@ from voxpool.system.machine import count_cores
 
 @cache
 def prepare_triton() -> list[Future[Any]]:
-    """Begin what Triton does before its first kernel: it hashes its own library, and builds its driver's C module."""
+    """Begin, once and in threads, what Triton does before its first kernel, and return those tasks.
+
+    It hashes its own library, and builds its driver's C module.
+    """
     threads = ThreadPoolExecutor(2)
     tasks: list[Future[Any]] = [threads.submit(triton_key), threads.submit(lambda: triton.runtime.driver.active)]
     threads.shutdown(wait=False)
@@ -29,7 +32,7 @@ def _wait_for(kernel: Any) -> Any:
 
 
 def _variant_of(argument: Any) -> object:
-    """Return what a launch's argument can change about its kernel: an integer's value, or a tensor's dtype."""
+    """Return what in a launch's argument can change its kernel: an integer's value, a tensor's dtype, or None."""
     return argument if isinstance(argument, int) else getattr(argument, "dtype", None)
 
 
@@ -45,7 +48,7 @@ class Compiler:
         self._context.run(triton.AsyncCompileMode(self._threads).__enter__)
 
     def add(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        """Begin to compile the kernel that this launch needs."""
+        """Begin to compile the kernel that this launch needs, unless an earlier launch was like it."""
         # Most launches repeat an earlier layer's, which is far quicker to see here than for Triton.
         key = (id(kernel), *map(_variant_of, args), *map(_variant_of, options.values()))
         if key not in self._kernels:
@@ -56,7 +59,7 @@ class Compiler:
         return list(set(map(_wait_for, self._kernels.values())))
 
     def load(self) -> None:
-        """Wait for all kernels, build the C modules that launch them, and load both."""
+        """Wait for all kernels, build the C modules that launch them, and load both. None can be added afterwards."""
         launcher = triton.runtime.driver.active.launcher_cls
         first_of_signature: dict[str, Any] = {}
 

@@ -22,7 +22,7 @@ def snake(x: Tensor, alpha: Tensor, dtype: torch.dtype = torch.float32) -> Tenso
 
 
 def _convolve_channels(x: Tensor, taps: Tensor, bias: Tensor, dilation: int) -> Tensor:
-    """Convolve each channel of `x`, which starts with the first output's history.
+    """Convolve each channel of `x`. Its first steps are only history, so the result is that much shorter.
 
     The VAE's encoder relies on the order of this sum. Work folders find their takes by a hash of a clip's latents, so
     those must not change in any bit.

@@ -27,7 +27,10 @@ def pack_weight(weight: Tensor, many_rows: bool = False) -> Tensor:
 
 
 def dense_product(x: Tensor, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    """Return `x @ weight.T + bias` in `dtype`. Without a bias, that may be wider than the operands' dtype."""
+    """Return `x @ weight.T + bias` in `dtype`.
+
+    That may be wider than the operands' dtype only without a bias, and for a weight that `pack_weight` left as it was.
+    """
     if weight.is_mkldnn:
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
         return product

@@ -40,7 +40,10 @@ class Launcher(Ops):
         self._begin_compiling(dry_run).load()
 
     def _begin_compiling(self, dry_run: Callable[[], object]) -> Compiler:
-        """Call `dry_run` with every launch turned into a job for the compiler, which is returned."""
+        """Call `dry_run` with every launch turned into a job for the compiler, which is returned.
+
+        If `dry_run` raises, launches go on being only compiled, until a later dry run ends well.
+        """
         compiler = self._compiler or Compiler()  # A dry run that ran out of memory has left its own.
         self._compiler = compiler
         self.is_dry_run = True
@@ -61,7 +64,7 @@ class Launcher(Ops):
             kernel[grid](*args, **options)
 
     def _new_rows(self, rows: int, width: int, like: Matrix, quantize: Quantization | None, group: int = 0) -> Matrix:
-        """Allocate a kernel's result, with the device of `like` and the dtype that it stands for.
+        """Allocate a kernel's result on the device of `like`, in the format `quantize` or else in its dtype.
 
         `group` is the number of int8 columns that the kernel rounds together, if that is not the whole row. Where they
         are not whole blocks of the rotation, the result is left in 16 bits, for the product to round.

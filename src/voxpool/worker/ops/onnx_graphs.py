@@ -20,7 +20,7 @@ EXTRA_OPERATORS = "com.microsoft"  # The domain of the operators that ONNX Runti
 
 @cache
 def _prepare_runtime() -> None:
-    """Give all graphs one pool of as many threads as PyTorch has, since a model has hundreds of graphs."""
+    """Once, turn off telemetry, and give a model's hundreds of graphs one pool of as many threads as PyTorch has."""
     onnxruntime.disable_telemetry_events()  # Older builds for Windows do not read the variable above.
     onnxruntime.set_global_thread_pool_sizes(torch.get_num_threads(), 1)
 

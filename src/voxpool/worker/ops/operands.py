@@ -29,7 +29,7 @@ class TokenBatch:
     page_table: Tensor  # [slots, pages of the longest sequence]
     context: int  # No loose token attends to more positions than this.
     runs: tuple[TokenRun, ...] = ()
-    on_qkv: Callable[[Tensor], object] | None = None  # It is shown each layer's projections, before RoPE.
+    on_qkv: Callable[[Tensor], object] | None = None  # It sees each layer's `qkv`, before RoPE may change it.
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property

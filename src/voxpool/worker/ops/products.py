@@ -23,8 +23,8 @@ class LowRank:
 
 
 def residual_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype of the residual stream and of the branches that add to it. They overflow float16."""
-    return torch.float32 if dtype == torch.float16 else dtype
+    """Return the dtype of the residual stream and its branches: the model's, or float32 in place of float16."""
+    return torch.float32 if dtype == torch.float16 else dtype  # Their values would overflow float16.
 
 
 def _int8_product(x: Quantized, weight: Quantized, dtype: torch.dtype) -> Tensor:
@@ -76,7 +76,7 @@ class Products:
         return out
 
     def adapted_branch(self, x: Tensor, weight: Matrix, low_rank: LowRank, adapters: Tensor) -> Tensor:
-        """Return the result of `branch` with each row's adapter added. Such a layer never joins several."""
+        """Return the result of `branch` with each row's adapter added. The layer must not be a joined one."""
         parts = self.branch(x, weight)
         self.add_low_rank(parts[0], x, low_rank, adapters)
         return parts

@@ -122,7 +122,7 @@ def quantize_weight(matrix: Tensor, quantization: Quantization, dtype: torch.dty
 
 
 def quantize_rows(x: Tensor, quantization: Quantization) -> Quantized:
-    """Round activations to 8 bits, with a scale for each row."""
+    """Round activations to 8 bits, with a scale for each row. For int8, they are rotated first."""
     if quantization == "int8":
         return to_int8(x, x.dtype)
     # `Quantized.gated_bound` relies on a row being scaled by its length, and not by its largest value.

@@ -116,7 +116,10 @@ class Ops(Products, DecoderOps):
         return table if self.has_kernels else rotation_matrices(table, dtype)
 
     def add_product(self, residual: Tensor, x: Matrix, weight: Matrix, scale: float) -> bool:
-        """Add `scale * x @ weight.T` to `residual` in place, if one kernel can do it. Return whether it did."""
+        """Add `scale * x @ weight.T` to `residual` in place if PyTorch can in one call, and return whether it did.
+
+        It never does with Triton's kernels, or with weights that are quantised, packed or of another dtype.
+        """
         if self.has_kernels or not isinstance(x, Tensor) or not isinstance(weight, Tensor):
             return False
         if weight.is_mkldnn or weight.dtype != residual.dtype:
@@ -133,7 +136,10 @@ class Ops(Products, DecoderOps):
         eps: float,
         quantize: Quantization | None = None,
     ) -> tuple[Tensor, Matrix]:
-        """Return `residual` plus `scale` times `branch` `[parts, rows, width]`, summed, and its RMS norm."""
+        """Return `residual` plus `scale` times the sum of the parts in `branch`, and the RMS norm of that.
+
+        `branch` is `[parts, rows, width]`. If it is None, `residual` itself is returned with its norm.
+        """
         if branch is not None:
             residual = torch.add(residual, branch[0] if len(branch) == 1 else branch.sum(0), alpha=scale)
         return residual, rms_norm(residual, weight, eps)
@@ -158,9 +164,10 @@ class Ops(Products, DecoderOps):
     def paged_attention(
         self, qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: TokenBatch, quantize: Quantization | None = None
     ) -> Matrix:
-        """Store the tokens' keys and values, then attend from each token to its sequence so far.
+        """Apply RoPE, store the tokens' keys and values, then attend from each token to its sequence so far.
 
-        `qkv` is `[tokens, heads + 2 * KV heads, dim]`, and `cache` is `[pages, page size, 2, KV heads, dim]`.
+        `qkv` is `[tokens, heads + 2 * KV heads, dim]`, and a kernel may overwrite its queries. `cache` is
+        `[pages, page size, 2, KV heads, dim]`, and the result `[tokens, heads * dim]`.
         """
         q = self._rotate_and_store(qkv, rope, cache, batch)
         parts = [self._attend_loose(q[: batch.num_loose], cache, batch)] if batch.num_loose else []
@@ -206,11 +213,11 @@ class Ops(Products, DecoderOps):
     def guided_step(
         self, x: Tensor, velocities: Tensor, guidance: Tensor, dt: float, earlier: Tensor | None, earlier_dt: float
     ) -> tuple[Tensor, Tensor]:
-        """Subtract `dt` times the guided velocity from `x`, and return it in float32 and in the model's dtype.
+        """Return `x` minus `dt` times the guided velocity, in float32 and in the model's dtype.
 
-        `x` is float32 `[rows, size]`, and `velocities` `[rows, 2, size]` are those with and without the text. Guidance
-        starts from the first one's projection onto the second. `earlier`, if given, is the guided velocity of the step
-        before: `earlier_dt` times it is subtracted too, and it is then overwritten with this step's.
+        `x` is float32 `[rows, size]`, and `velocities` `[rows, 2, size]` are those with and without the text. A
+        guidance of 1 gives the first, and of 0 its projection onto the second. `earlier`, if given, is the guided
+        velocity of the step before: `earlier_dt` times it is subtracted too, and it is overwritten with this step's.
         """
         both = velocities.float()
         conditional, unconditional = both.unbind(1)

@@ -75,7 +75,10 @@ class Product(NamedTuple):
         return count_blocks(self.rows, tile.rows) * count_blocks(self.columns, tile.columns) * tile.splits
 
     def splits(self, least_depth: int) -> list[int]:
-        """List the numbers of parts, most first, that the depth can be cut into. Only a branch's parts are summed."""
+        """List which of 4 and 2 parts, each at least this deep, the depth can be cut into, or else return `[1]`.
+
+        Only a branch is ever cut, since the next norm sums its parts.
+        """
         counts = (4, 2) if self.kind == "branch" else ()
         possible = [count for count in counts if self.depth >= count * least_depth and self.depth % (128 * count) == 0]
         return possible or [1]
@@ -152,7 +155,7 @@ def choose_shrink_tile(group_size: int, rank: int, parts: int) -> Tile:
 
 
 def has_room_for_adapters(product: Product, tile: Tile, groups: int, rank: int, card: CardLimits) -> bool:
-    """Whether a product leaves a multiprocessor idle for each group, and lasts as long as that group's adapter."""
+    """Whether a product leaves a multiprocessor idle for each group of rows, and lasts as long as their adapter."""
     lasts_long = tile.columns == 128 and tile.splits == 1 and rank <= 32
     return lasts_long and product.blocks(tile) + groups <= card.processors
 
@@ -175,7 +178,10 @@ def _preloading_tile(product: Product, card: CardLimits) -> Tile | None:
 
 
 def _one_wave_tile(product: Product, card: CardLimits) -> Tile | None:
-    """Find the smallest tile that covers the product in one wave of blocks, or that holds all of a few rows."""
+    """Find the smallest tile that holds all of a few rows, or that covers the product in one wave of blocks.
+
+    A wave is one block for each multiprocessor. The tile's stages are cut to what fits in shared memory.
+    """
     # Summing parts costs as much in 8 bits as in 16, so with many rows it pays only at twice the depth.
     least_depth = 2048 // product.value_bytes if product.rows > 64 else 1024
     for splits in product.splits(least_depth):

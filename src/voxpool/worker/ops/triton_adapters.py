@@ -69,7 +69,10 @@ class TritonAdapters(TritonProducts):
     def _shrink_and_expand(
         self, out: Tensor, x: Tensor, low: Tensor, low_rank: LowRank, adapters: Tensor, is_beside: bool
     ) -> None:
-        """Launch both kernels. `low` takes the first one's result."""
+        """Add each row's adapter to `out` by two kernels, or through PyTorch if the layer's sizes do not suit them.
+
+        `low` takes the first kernel's result. With `is_beside`, that kernel runs beside the product just launched.
+        """
         rows = len(x)
         _, ranks, depth = low_rank.down.shape
         slots, width, rank = low_rank.up.shape
@@ -82,7 +85,7 @@ class TritonAdapters(TritonProducts):
             return
 
         def rows_and_slots(block_rows: int) -> tuple[int, int]:
-            """Return a grid's last two sizes."""
+            """Return a grid's last two sizes: its blocks of rows, and the slots that each is visited for."""
             return (count_blocks(rows, block_rows), slots) if is_mixed else (len(adapters), 1)
 
         tile = _shrink_tile(x, low_rank, adapters)

@@ -61,7 +61,7 @@ class TritonDecoder(Launcher):
         return out
 
     def _convolve(self, x: Tensor, tails: Tails, dilation: int, block_channels: int, **parts: Any) -> None:
-        """Launch the depthwise convolution, with the `parts` around it that the kernel names."""
+        """Launch `vae.convolve`, which writes `parts["out"]` and the new tails. `parts` are its tensors, by name."""
         rows, length, width = x.shape
         lanes = max(1, 256 // block_channels)  # Each thread then has two channels.
         # A block's steps are unrolled, which is slow to compile. Only the pointwise product needs many at once.

@@ -50,7 +50,7 @@ class TritonOps(TritonAdapters, TritonDecoder):
     def guided_step(
         self, x: Tensor, velocities: Tensor, guidance: Tensor, dt: float, earlier: Tensor | None, earlier_dt: float
     ) -> tuple[Tensor, Tensor]:
-        """Move `x` one step along the guided velocity, and return it in float32 and in the velocities' dtype."""
+        """Return `x` after one guided step, in float32 and in the velocities' dtype, and overwrite `earlier`."""
         rows, size = x.shape
         moved = torch.empty_like(x)
         rounded = velocities.new_empty(rows, size)
@@ -93,7 +93,7 @@ class TritonOps(TritonAdapters, TritonDecoder):
         return super().paged_attention(qkv, rope, cache, batch)
 
     def _rotate_and_store(self, qkv: Tensor, rope: Tensor | None, cache: Tensor, batch: TokenBatch) -> Tensor:
-        """Apply RoPE, write the keys and values to the cache, and return the queries."""
+        """Apply RoPE, write the keys and values to the cache, and return the queries, rotated in place in `qkv`."""
         _, page_size, _, kv_heads, dim = cache.shape
         heads = qkv.size(1) - 2 * kv_heads
         self._launch(
@@ -115,7 +115,7 @@ class TritonOps(TritonAdapters, TritonDecoder):
     def _launch_paged_attention(
         self, q: Tensor, cache: Tensor, batch: TokenBatch, quantize: Quantization | None
     ) -> Matrix:
-        """Launch the kernel that attends from single tokens, and return its result in the format asked for."""
+        """Launch the kernel that attends from single tokens, and return its result. `quantize` is "int8" or None."""
         _, page_size, _, kv_heads, dim = cache.shape
         tokens, heads, _ = q.shape
         heads_per_key = heads // kv_heads

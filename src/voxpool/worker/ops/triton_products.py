@@ -75,7 +75,7 @@ class TritonProducts(Launcher):
         return out
 
     def _rounded_for(self, x: Matrix, weight: Matrix) -> Matrix:
-        """Round an input to the format of the weights, unless the kernel that made it has done so."""
+        """Return `x` through `quantize_rows` if it is plain and the weights are in 8 bits, and else as it is."""
         if isinstance(weight, Quantized) and isinstance(x, Tensor):
             return self.quantize_rows(x, weight.format)
         return x
@@ -101,13 +101,13 @@ class TritonProducts(Launcher):
         return unpack(x)[0].new_empty(tile.splits, x.shape[0], weight.shape[0], dtype=dtype)
 
     def _tile(self, x: Matrix, weight: Matrix, kind: ProductKind, is_adapted: bool = False) -> Tile | None:
-        """Choose the kernel and the tile for a product of these operands."""
+        """Choose the kernel and the tile for a product of these operands. None leaves it to PyTorch."""
         columns, depth = weight.shape
         product = Product(x.shape[0], columns, depth, kind, format_of(weight), _group_of(x), is_adapted)
         return choose_tile(product, self.card)
 
     def _multiply(self, x: Matrix, weight: Matrix, out: Matrix, tile: Tile, gated: bool = False) -> None:
-        """Launch the product's kernel that `tile` names."""
+        """Write the product, or with `gated` its SwiGLU, to `out` through the kernel that `tile` names."""
         if tile.kernel == "matmul":
             self._launch_matmul(x, weight, out, tile, gated)
         elif tile.kernel == "preloading":

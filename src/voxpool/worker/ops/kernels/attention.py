@@ -24,7 +24,7 @@ def _rotate(low: tl.tensor, high: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> 
 
 @triton.jit
 def _pinned(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """Return `x` itself, computed in the threads that loaded its inputs.
+    """Return `x` unchanged, but make Triton compute it in the threads that loaded its inputs.
 
     Otherwise Triton moves each input through shared memory to the tensor cores' layout, and computes `x` there.
     """

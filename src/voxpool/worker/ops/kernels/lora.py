@@ -31,7 +31,10 @@ def _pick_rows(
 
 @triton.jit
 def _is_first_block() -> tl.tensor:
-    """Return whether this is the grid's first block. If it waits for the kernel before, the kernel after does too."""
+    """Return whether this is the grid's first block.
+
+    That block always waits for the kernel before this one, so that this kernel cannot end before that one does.
+    """
     return tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0
 
 

@@ -18,7 +18,7 @@ def _store_rows(
     values: tl.tensor,
     inside: tl.tensor,
 ) -> None:
-    """Store rows in the format of `out`. In fp8, a row is scaled so that its length is fp8's largest number."""
+    """Store rows in the format of `out`, with their scales. In fp8, a row's length becomes fp8's largest number."""
     if rotation is not None:
         values, scales = rows_to_int8(values, rotation)
         tl.store(out_scales + rows, scales, live)

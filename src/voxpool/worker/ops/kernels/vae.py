@@ -87,7 +87,8 @@ def convolve(
     it computes each Snake once. A stream takes `segments * dilation` lanes. Grid: blocks of lanes, channel blocks.
 
     With `pointwise`, this is a whole residual unit. With `skip`, it leaves the input plus `bias` there instead, for a
-    separate pointwise product to add to.
+    separate pointwise product to add to. With `TO_WAVEFORM`, it sums the channels and writes their tanh. It continues
+    from the tails that `read` names, and leaves new ones where `write` says.
     """
     lanes = tl.program_id(0) * LANES + tl.arange(0, LANES)[:, None]
     streams = lanes // (segments * dilation)
@@ -180,7 +181,10 @@ def snake_pairs(
     BLOCK_C: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Write Snake of `x * scale + shift`, each step after its predecessor. Grid: step blocks, channel blocks, rows."""
+    """Write Snake of `x * scale + shift`, each step joined to the one before. Grid: step blocks, channel blocks, rows.
+
+    The step before the first is read from `tails`, and the last one is left there.
+    """
     wait_for_inputs(OVERLAP, LONG=True)
     stream = tl.program_id(2)
     steps = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
