@@ -191,7 +191,16 @@ def test_alpha_may_be_called_lora_alpha(tmp_path):
 
 
 def test_unusable_adapters_say_why(lora_engine, tiny, tmp_path):
+    def with_tensor(name):
+        file = write_adapter(tmp_path / name) / "lora_weights.safetensors"
+        save_file(load_file(file) | {name: torch.ones(256)}, tmp_path / name / "more.safetensors")
+        return tmp_path / name / "more.safetensors"
+
     cases = {
+        "stop_proj, which voxpool cannot adapt": with_tensor("stop_proj.lora_A"),
+        "lora_magnitude_vector, but": with_tensor("base_lm.layers.0.self_attn.q_proj.lora_magnitude_vector"),
+        "lora_embedding_A, but": with_tensor("base_lm.embed_tokens.lora_embedding_A"),
+        "lora_B.bias, but": with_tensor("base_lm.layers.0.self_attn.q_proj.lora_B.bias"),
         "for another model": write_adapter(tmp_path / "other", tiny("2"), 8),
         "max_lora_rank is 32": write_adapter(tmp_path / "wide", DEMO, 64),
         "lora_config does not enable": write_adapter(tmp_path / "mlp", modules=MLP),

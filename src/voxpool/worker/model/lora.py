@@ -14,7 +14,7 @@ _KEY = re.compile(r"(?:base_model\.model\.|model\.|module\.)*(?P<layer>.+)\.lora
 class Adapter:
     """An adapter in host memory, in the device's dtype and with its scale multiplied in.
 
-    One that does not fit the model raises a `CheckpointError`. Tensors other than lora_A and lora_B are ignored.
+    One that does not fit the model raises a `CheckpointError`. Tensors without ".lora_" in their name are ignored.
     """
 
     def __init__(self, tensors: dict[str, Tensor], alpha: float, sites: dict[str, AdapterSite], max_rank: int) -> None:
@@ -24,6 +24,8 @@ class Adapter:
             match = _KEY.fullmatch(key.replace("_orig_mod.", ""))
             if match:
                 pairs.setdefault(match["layer"], {})[match["side"]] = tensor
+            elif ".lora_" in key:  # Such as DoRA's magnitudes. Without them, the adapter would speak otherwise.
+                raise CheckpointError(f"it has {key}, but voxpool can apply only plain lora_A and lora_B matrices")
         if not pairs:
             raise CheckpointError("it has no lora_A and lora_B tensors")
         self._matrices = {layer: self._prepare(layer, pair, alpha, max_rank) for layer, pair in pairs.items()}
