@@ -50,6 +50,7 @@ def test_an_example_with_its_own_engine_speaks(name, tmp_path):
     assert speech_from([sys.executable, ROOT / "examples" / name], tmp_path) == WITH_ENGINE[name]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", WITH_SERVER)
 def test_an_example_that_calls_a_server_speaks(name, address, tmp_path):
     assert speech_from([sys.executable, ROOT / "examples" / name, address], tmp_path) == WITH_SERVER[name]

@@ -311,6 +311,7 @@ def test_a_full_disk_is_an_error_that_names_the_output(run, fake):
     assert code == 1 and messages.splitlines()[-1] == "Error: Cannot write /dev/full: No space left on device."
 
 
+@pytest.mark.thorough
 @pytest.mark.model
 def test_doctor_says_what_would_be_used_and_why(run, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

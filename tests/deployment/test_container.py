@@ -7,6 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
 import soundfile
 
 import voxpool
@@ -36,6 +37,7 @@ def image_variables():
     return dict(pair.split("=") for pair in pairs if not pair.startswith("PATH="))
 
 
+@pytest.mark.thorough
 def test_any_uid_serves_a_read_only_model_with_no_home_no_network_and_one_writable_folder(tmp_path):
     model = shutil.copytree(Path(voxpool.__file__).parent / "checkpoint" / "demo", tmp_path / "model")
     (volume := tmp_path / "volume").mkdir()

@@ -47,6 +47,7 @@ ENDINGS = {  # the program, and what it and its worker are sent
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.model
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_no_worker_and_no_file_is_left(ending, tmp_path_factory):

@@ -72,6 +72,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("job", "number"),
     [("book", signal.SIGINT), ("chapters", signal.SIGTERM), ("batch", signal.SIGHUP), ("film", signal.SIGINT)],

@@ -366,6 +366,7 @@ def test_a_worker_that_cannot_start_for_lack_of_files_comes_back_once_there_are_
     assert fragile.http.post("/generate", json=SHORT).is_success
 
 
+@pytest.mark.thorough
 def test_a_log_that_nobody_reads_stops_neither_speech_nor_a_shutdown(tmp_path):
     with subprocess.Popen(SERVE_FAKE, env=isolated_environment(tmp_path), stderr=subprocess.PIPE, text=True) as process:
         try:

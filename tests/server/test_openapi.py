@@ -17,6 +17,7 @@ def test_the_documented_examples_speak(fake):
 THOROUGH = [pytest.mark.slow, pytest.mark.timeout(3600)]  # hundreds of its requests are valid, and are spoken
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("phases", "examples"), [("fuzzing", 5), pytest.param("examples,coverage,fuzzing", 40, marks=THOROUGH)]
 )

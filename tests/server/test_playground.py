@@ -351,6 +351,7 @@ def test_a_recording_begun_with_a_double_click_frees_the_microphone_and_is_in_th
         assert np.array_equal(run_copied_code(page, fake, tmp_path, client), heard)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("client", "with_clip"), [("curl", False), ("curl", True), ("Python", True)])
 def test_the_copied_code_runs_whatever_the_text_holds(page, fake, tmp_path, client, with_clip):
     page.locator("#text").fill("It's \"late\" $(touch planted) '; touch planted; ' <i>now</i>\\")
@@ -396,6 +397,7 @@ def test_a_server_without_a_key_says_why_it_takes_no_voice_through_a_proxy(brows
         expect(page.locator("#clip")).to_be_visible()
 
 
+@pytest.mark.thorough
 def test_why_speak_is_grey_is_beside_it_and_the_page_recovers(browser, tmp_path):
     def expect_reason(words):
         expect(reason).to_contain_text(words)
@@ -425,6 +427,7 @@ def test_why_speak_is_grey_is_beside_it_and_the_page_recovers(browser, tmp_path)
             speak(page)
 
 
+@pytest.mark.thorough
 def test_a_dropped_connection_and_a_server_that_hangs_are_named_as_such(browser, fake):
     with connected(browser, fake) as page:
         page.route("**/v1/audio/speech", lambda route: route.abort("connectionreset"))

@@ -123,6 +123,7 @@ def test_a_client_that_never_finishes_its_body_is_dropped(small_fake):
     assert answer.startswith(b"HTTP/1.1 408") and b"client_timeout" in answer
 
 
+@pytest.mark.thorough
 def test_a_reader_that_stops_pauses_its_own_speech(small_server):
     def patches_besides_a_marker():
         """The patches that the worker draws while it speaks a request of four."""

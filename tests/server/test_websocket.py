@@ -65,6 +65,7 @@ async def test_speech_starts_before_the_text_ends_and_one_voice_says_all_of_it(s
     assert word_error_rate([text], [np.concatenate(clips)], 24000) < 0.1
 
 
+@pytest.mark.thorough
 async def test_a_sentence_is_a_whole_file_while_the_next_is_still_being_written(server):
     async with server.websocket() as socket:
         await send(socket, "session.config", response_format="mp3", seed=1)
@@ -160,6 +161,7 @@ async def test_utterances_cannot_pile_up_without_end(small_fake):
         assert socket.close_code == 1008
 
 
+@pytest.mark.thorough
 async def test_a_flush_speaks_what_has_come_and_words_come_with_their_times(server):
     async with server.websocket() as socket:
         await send(socket, "session.config", timestamps=True)

@@ -15,6 +15,7 @@ def heard(audio, stream):
     ]
 
 
+@pytest.mark.thorough
 def test_each_line_has_its_speakers_pitch_and_the_lines_run_together(engine, monkeypatch):
     speak(engine, "HOST: Hi.", speakers=SPEAKERS)  # The voices are made on their first use.
     unfinished = []

@@ -258,6 +258,7 @@ async def test_a_prompt_and_its_text_are_joined_as_their_script_joins_words(scri
         assert backend.streams[0].request.tokens == tokens(said)
 
 
+@pytest.mark.thorough
 def test_running_ahead_changes_nothing_that_is_heard(engine):
     def one_at_a_time():
         for line in LINES[:3]:

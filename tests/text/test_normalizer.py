@@ -26,6 +26,7 @@ async def pool(monkeypatch):
     await normalizer.stop()
 
 
+@pytest.mark.thorough
 async def test_it_starts_when_needed_is_replaced_when_killed_or_frozen_and_ends_on_stop(pool):
     normalizer, say, processes = pool
     for text, language in [("Lee says {ni3}.", None), ("Мне уже 25 лет.", None), ("Noch 7.", "de")]:

@@ -63,6 +63,7 @@ def test_a_stored_version_1_voice_still_speaks(demo, tmp_path):
     assert speakers(*speak(demo, TEXT, voice="version-1")) == {"man"}
 
 
+@pytest.mark.thorough
 def test_a_described_voice_is_spoken_once_and_then_frozen(demo, monkeypatch):
     sequences = watch_sequences(monkeypatch, demo)
     demo.add_voice("him", description="a man", seed=0)

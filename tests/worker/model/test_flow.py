@@ -14,6 +14,7 @@ pytestmark = pytest.mark.model
 TEXT = "We left early today, before the rain."
 
 
+@pytest.mark.thorough
 def test_the_faster_flows_stay_near_a_converged_solve():
     converged = LocalEngine(DEMO, inference_timesteps=48, flow="fast")
     request = converged.request(TEXT, 1, 12)

@@ -37,6 +37,7 @@ def test_a_few_streams_give_up_positions_before_any_slot():
     assert [each.slots for each in shrinking(Capacity(32, 0, 32, 2048))][:5] == [32, 32, 32, 32, 16]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("budget", "card", "rows"), [(192, 999, 192), (60, 999, 48), (60, 60, 48), (0, 999, 1)])
 def test_the_largest_step_that_fits_is_taken_and_each_larger_one_is_freed_first(budget, card, rows, caplog):
     class Built:
