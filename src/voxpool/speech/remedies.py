@@ -14,9 +14,9 @@ _SHORTEST_PART_SECONDS = 1.2
 
 _CLOSING = r"[\p{Pe}\p{Pf}\"']*"
 _SENTENCE_END = regex.compile(
-    rf"(?<=\p{{Ll}}{{3}}|\p{{Lo}}\p{{M}}*)\p{{Sentence_Terminal}}+{_CLOSING}\s+|[。！？]{_CLOSING}"
+    rf"(?<=\p{{Ll}}{{3}}|\p{{Lo}}\p{{M}}*)\p{{Sentence_Terminal}}+{_CLOSING}\s+|[。！？]+{_CLOSING}"
 )
-_CLAUSE_END = regex.compile(rf"\p{{Terminal_Punctuation}}(?<!\.){_CLOSING}\s+|[，、；：—]")
+_CLAUSE_END = regex.compile(rf"\p{{Terminal_Punctuation}}(?<!\.){_CLOSING}\s+|[，、；：—]+{_CLOSING}")
 _SPACE = regex.compile(r"\s+")
 _UNCUT = regex.compile(r"\{[^{}]*\}|\[[^\[\]]*\]")  # A pronunciation or a sound tag.
 
@@ -37,7 +37,10 @@ def plan_retake(
 
 
 def cut_in_two(segment: TextSegment) -> list[TextSegment]:
-    """Cut a segment at the strongest break near its middle. One that is too short for that stays whole."""
+    """Cut a segment at the strongest break near its middle. One that is too short for that stays whole.
+
+    Only `spoken` is cut, so the parts are of use to the model alone, and not for subtitles.
+    """
     text = segment.spoken
     uncut = [found.span() for found in _UNCUT.finditer(text)]
 
