@@ -60,6 +60,13 @@ def test_a_refused_change_leaves_the_file_as_it_was(tmp_path, arguments, cause):
     assert file.read_bytes() == STORED.read_bytes()
 
 
+@pytest.mark.parametrize("command", ["remove", "rotate", "set"])
+def test_a_mistyped_path_is_named_and_nothing_is_made_there(tmp_path, command):
+    with pytest.raises(ConfigError, match="Cannot read the keys file"):
+        keys(tmp_path / "mistyped" / "keys.json", command, "alice")
+    assert not list(tmp_path.iterdir())
+
+
 def test_keys_that_are_added_at_once_are_all_kept(tmp_path):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda index: add_key(tmp_path / "keys", f"key{index}"), range(16)))

@@ -50,7 +50,10 @@ class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
 
     @cached_property
     def caller(self) -> Caller:
-        """The caller that the engine sees. An admin's voices are the shared ones, so it has no folder of its own."""
+        """The key's number, with the name of its folder of voices: its account, or from version 1 its bare name.
+
+        An admin's voices are the shared ones, so it has no folder of its own.
+        """
         if "admin" in self.scopes:
             return Caller(self.number)
         return Caller(self.number, self.name if self.id == _VERSION_1_ID else self.account)
@@ -122,7 +125,8 @@ def add_key(path: Path, name: str, scopes: Sequence[str] = ("speak", "voices"), 
 
 
 def change_key(path: Path, name: str, **changes: Any) -> None:
-    """Change some fields of a key. It keeps its voices and its usage."""
+    """Change a key's scopes, limits or hash. Its usage and its voices stay, but an admin sees only shared voices."""
+    read_keys_file(path)  # Editing would start a new file at a mistyped path.
     with _editing(path) as file:
         key = find_key(file.keys, name)
         file.keys[file.keys.index(key)] = _checked_key(msgspec.structs.asdict(key) | changes)
@@ -137,6 +141,7 @@ def rotate_key(path: Path, name: str) -> str:
 
 def remove_key(path: Path, name: str) -> Key:
     """Remove a key from the file, and return it. Its voices stay on disk, where no later key can reach them."""
+    read_keys_file(path)  # Editing would start a new file at a mistyped path.
     with _editing(path) as file:
         key = find_key(file.keys, name)
         file.keys.remove(key)
