@@ -30,4 +30,5 @@ class LocalPool(Router):
         return cls(source, config, devices)
 
     async def stop(self) -> None:
+        """End the supervisor and its workers."""
         await self._supervisor.stop()

@@ -65,28 +65,34 @@ class Router(Backend):
 
     @property
     def has_started(self) -> bool:
+        """True once the roster has workers, and none is still starting for the first time."""
         return bool(self._roster.workers) and all(worker.state != "starting" for worker in self._roster.workers)
 
     @property
     def on_cpu(self) -> bool:
+        """True if every worker runs on the CPU."""
         return all(worker.device == "cpu" for worker in self._roster.workers)
 
     async def wait_for_model(self) -> tuple[Path, ModelConfig]:
+        """Wait until the roster names the model's folder. Read and keep its configuration, and return both."""
         await self._wait_until(lambda: bool(self._roster.folder))
         folder = Path(os.fsdecode(self._roster.folder))
         self._model = ModelConfig.read(folder)
         return folder, self._model
 
     async def wait_for_ready(self) -> None:
+        """Wait until the workers have started, or raise the pool's failure."""
         await self._wait_until(lambda: self.has_started)
 
     async def catch_up(self) -> None:
+        """Wait until this router has the latest roster that the supervisor has sent."""
         version = self.counters.roster_version[0]
         while self._roster.version < version:
             self._changed.clear()
             await self._changed.wait()
 
     def stats(self) -> list[dict[str, Any]]:
+        """Return each worker's state from the roster, with its load from the shared counters."""
         return [
             {"pid": worker.pid, "device": worker.device, "state": worker.state, "restarts": worker.restarts}
             | msgspec.structs.asdict(self.counters.load(index))
@@ -101,6 +107,7 @@ class Router(Backend):
         return sum(self.counters.live[worker]) / capacity if capacity else 0.0
 
     def admit(self, priority: Priority, caller: int) -> Admission:
+        """Accept a request, or refuse it past `max_queued_requests` or `max_wait`, or if the pool has ended."""
         if self._roster.failure:
             raise WorkerDiedError(self._roster.failure.message)
         self._check_queue(priority, caller)
@@ -141,6 +148,7 @@ class Router(Backend):
             )
 
     def submit(self, request: SequenceRequest, adapter: AdapterHandle | None = None) -> PatchStream:
+        """Send a sequence to a worker, or hold it until one is ready. It must fit, and the pool must not have ended."""
         if self._roster.failure:
             raise WorkerDiedError(self._roster.failure.message)
         needed = request.num_positions(self._model.patch_bytes) + request.max_patches
@@ -152,6 +160,7 @@ class Router(Backend):
         return stream
 
     async def encode_audio(self, samples: bytes) -> bytes:
+        """Have the least busy worker encode a clip, and return its latents. If that worker dies, try once more."""
         for _ in range(_MAX_DEATHS):
             await self._wait_until(lambda: bool(self._ready))
             with contextlib.suppress(WorkerDiedError):
@@ -160,9 +169,11 @@ class Router(Backend):
         raise WorkerDiedError(f"{_MAX_DEATHS} workers died while they encoded this audio.")
 
     def adapter_versions(self) -> dict[str, str]:
+        """Return the version of every adapter in the roster, by its name."""
         return {name: version for name, (_, version) in sorted(self._roster.adapters.items())}
 
     def adapter(self, name: str) -> AdapterHandle:
+        """Return the handle of the adapter with this name, or refuse an unknown name."""
         if not isinstance(name, str) or name not in self._roster.adapters:
             raise InvalidRequestError(f"LoRA {name!r} is not registered.")
         number, _ = self._roster.adapters[name]
@@ -171,6 +182,7 @@ class Router(Backend):
     async def add_adapter(
         self, name: str, source: AdapterFiles | str | os.PathLike[str], version: str = "", alpha: float | None = None
     ) -> None:
+        """Read an adapter if it is given by its path, and wait until the supervisor has it on every worker."""
         if not isinstance(name, str) or not name.strip() or name != name.encode(errors="replace").decode():
             raise InvalidRequestError("A LoRA's name must be a string of valid Unicode that is not empty.")
         try:
@@ -182,6 +194,7 @@ class Router(Backend):
             raise CheckpointError(f"LoRA {name!r} cannot be used: {str(error).rstrip('.')}.") from None
 
     async def remove_adapter(self, name: str) -> None:
+        """Have the supervisor take an adapter's name away, or refuse an unknown name."""
         self.adapter(name)
         await self._ask_supervisor(protocol.RemoveAdapter(next(self._ids), name))
 

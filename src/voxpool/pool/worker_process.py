@@ -69,6 +69,7 @@ class WorkerProcess(RestartedProcess):
 
     @property
     def name(self) -> str:
+        """What messages call this worker."""
         return f"The worker on {self.device}"
 
     def info(self) -> protocol.WorkerInfo:
@@ -77,6 +78,7 @@ class WorkerProcess(RestartedProcess):
         return protocol.WorkerInfo(self.pid, self.device, self.state, self.restarts, address, self._last_death)
 
     async def run_once(self) -> Exception:
+        """Start a process, wait until it has ended, and return the reason."""
         self._started_at = time.monotonic()
         counters = self._pool.counters.handle
         with sockets.reserve() as reservation:
@@ -95,6 +97,7 @@ class WorkerProcess(RestartedProcess):
             return await self._run_module("voxpool.worker", launch, descriptors, worker_environment())
 
     def on_message(self, message: protocol.Message) -> None:
+        """Pass on a stage of the first start, or take note that the model has loaded."""
         if isinstance(message, protocol.Starting) and self.state == "starting":
             self._pool.on_stage(message.stage)
         elif isinstance(message, protocol.Ready) and self.state in ("starting", "restarting"):
@@ -114,6 +117,7 @@ class WorkerProcess(RestartedProcess):
         return has_lasted or self._pool.counters.load(self.index).finished > 0
 
     def on_death(self, cause: str, verdict: str | None) -> None:
+        """Mark the worker as restarting, or with a `verdict` as failed for good, and tell the pool."""
         self.mark_down("failed" if verdict else "restarting", cause)
         self._pool.on_death(cause, verdict)
 

@@ -49,7 +49,8 @@ class TakeStore(Protocol):
     async def pin_voice(self, choice: VoiceChoice, instructions: str | None, voice: Conditioning) -> Conditioning:
         """Return the conditioning that `choice` had when it was first used here, so that its takes are still found.
 
-        On that first use, `voice` is stored and returned.
+        On that first use, `voice` is stored and returned. A name with a new recording counts as a new voice, and a
+        caller's own latents are returned without being stored.
         """
 
     def pin_segment_seconds(self, seconds: float, voices: list[Conditioning], instructions: str | None) -> float:
@@ -61,7 +62,10 @@ class TakeStore(Protocol):
     def open_segment(
         self, instructions: str | None, segment: TextSegment, model_text: str, voice: Conditioning, adapter: str | None
     ) -> StoredSegment:
-        """Find the next segment's place. `model_text` and `voice` are what the model is given for its first take."""
+        """Find the next segment's place, or refuse the segment. Call it once for each, in order.
+
+        `model_text` is the text of its first take. `voice` is the one that was asked for, which may be empty.
+        """
 
     def restore_voice(self, instructions: str | None, adapter: str | None) -> Conditioning | None:
         """Return the voice that the model chose in an earlier run that gave it no clip."""

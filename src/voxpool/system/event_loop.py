@@ -18,6 +18,7 @@ if sys.platform == "win32":
         """
 
         def accept(self, listener: Any) -> Any:
+            """Return a future for the next connection whose client is still there."""
             return asyncio.ensure_future(self._accept_next(listener))
 
         async def _accept_next(self, listener: Any) -> Any:

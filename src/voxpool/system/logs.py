@@ -38,6 +38,7 @@ class _JsonFormatter(logging.Formatter):
     """Formats a record as one JSON object. A record adds to it with `extra={"fields": {...}}`."""
 
     def format(self, record: logging.LogRecord) -> str:
+        """Return a record as one line of JSON, with its traceback and its `fields`."""
         when = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
         line = {"time": when, "level": record.levelname.lower(), "message": record.getMessage()}
         if record.exc_info:

@@ -12,7 +12,7 @@ class LimitStage(Stage):
         self.has_cut = False  # True once any audio has been left out.
 
     def process(self, piece: Piece) -> None:
-        """Drop what is past the limit."""
+        """Count the piece against `room`. Drop what is past the limit, and note that in `has_cut`."""
         kept = []
         for chunk in piece.chunks:
             if len(chunk) > self.room:
