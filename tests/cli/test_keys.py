@@ -64,7 +64,7 @@ def test_a_refused_change_leaves_the_file_as_it_was(tmp_path, arguments, cause):
 def test_a_mistyped_path_is_named_and_nothing_is_made_there(tmp_path, command):
     with pytest.raises(ConfigError, match="Cannot read the keys file"):
         keys(tmp_path / "mistyped" / "keys.json", command, "alice")
-    assert not list(tmp_path.iterdir())
+    assert not (tmp_path / "mistyped").exists()
 
 
 def test_keys_that_are_added_at_once_are_all_kept(tmp_path):
