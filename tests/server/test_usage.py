@@ -278,6 +278,11 @@ def test_a_stored_version_1_file_opens_and_its_names_stay_text_in_a_spreadsheet(
     assert usage(file).splitlines()[-1].split() == ["alice", "2", "300", "21.5"]
 
 
+def test_days_in_the_wrong_order_are_refused_and_not_reported_as_no_usage():
+    result = CliRunner().invoke(app, ["usage", "--since", "2026-11-01", "--until", "2026-10-01"])
+    assert result.exit_code == 2 and "is later than" in result.output
+
+
 @pytest.mark.parametrize(
     ("script", "cause"), [("PRAGMA user_version = 2", "version 2"), ("CREATE TABLE mine (a)", "another program's")]
 )

@@ -32,6 +32,8 @@ def usage(
     """Print each key's requests, characters and seconds of audio."""
     if as_json and as_csv:
         raise typer.BadParameter("Give --json or --csv, not both.")
+    if since and until and since > until:
+        raise typer.BadParameter("--since is later than --until, so no day lies between them.")
     path = (usage_db or default_usage_path()).expanduser()
     totals = read_usage(path, since.date() if since else None, until.date() if until else None)
     if as_json:
