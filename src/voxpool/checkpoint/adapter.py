@@ -47,9 +47,10 @@ def read_adapter(path: str | os.PathLike[str], alpha: float | None = None) -> Ad
 
 
 def fitting_config(files: AdapterFiles) -> LoRAConfig:
-    """Return the settings that give an engine just the room that this adapter needs.
+    """Return the settings that give an engine just the room that this adapter needs, up to rank 512.
 
-    A .ckpt file is not looked into, so it gets room for every layer at rank 128.
+    Damaged weights raise a `CheckpointError`. A .ckpt file is not looked into, so it gets room for every layer at
+    rank 128.
     """
     rank = _PICKLE_RANK
     modules = LINEAR_MODULES

@@ -15,9 +15,9 @@ _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip")
 
 
 def check_origin(headers: Headers, settings: Settings) -> None:
-    """Refuse a request from another site's page, unless `allow_origins` has it. The request must have an Origin.
+    """Refuse a request from another site's page, unless `allow_origins` has exactly its Origin, or `*`.
 
-    CORS alone would let such a page open a WebSocket or post a form.
+    The request must have an Origin. CORS alone would let such a page open a WebSocket or post a form.
     """
     origin = headers["origin"]
     if origin in settings.allow_origins or "*" in settings.allow_origins:
@@ -27,10 +27,10 @@ def check_origin(headers: Headers, settings: Settings) -> None:
 
 
 def check_host(headers: Headers, settings: Settings) -> None:
-    """Refuse a page's request for a public domain name that is not in `allow_hosts`.
+    """Refuse any request whose Host is a public domain name that matches no pattern in `allow_hosts`.
 
     The name's owner can point it at this server, and a page there is then of the same origin as the server. Call this
-    only where no key would keep it out.
+    only for a page's request, where no key would keep it out.
     """
     name, _ = _name_and_port(headers.get("host", ""))
     if "." not in name or name.endswith(_PRIVATE_SUFFIXES) or _parse_address(name) is not None:
@@ -41,7 +41,7 @@ def check_host(headers: Headers, settings: Settings) -> None:
 
 
 def is_local(server: tuple[str, int | None] | None, headers: Headers, http_version: str) -> bool:
-    """True if a request arrived at a loopback address, and shows no sign of a proxy."""
+    """True if a request arrived over TCP at a loopback address, with no sign of a proxy. A Unix socket is one."""
     if server is None or server[1] is None:  # It is a Unix socket, which only a proxy would call.
         return False
     if http_version == "1.0":  # nginx passes requests on like this unless told otherwise, and adds no header.
@@ -57,7 +57,7 @@ def is_loopback(address: str) -> bool:
 
 
 def _is_same_origin(origin: str, headers: Headers) -> bool:
-    """True if the page came from the address that it calls."""
+    """True if the browser says that the page came from the address that it calls, or else if Origin matches Host."""
     if headers.get("sec-fetch-site") == "same-origin":
         return True
     host_name, host_port = _name_and_port(headers.get("host", ""))
@@ -69,7 +69,7 @@ def _is_same_origin(origin: str, headers: Headers) -> bool:
 
 
 def _name_and_port(host: str) -> tuple[str, int | None]:
-    """Split the value of a Host header. One that cannot be split is all name."""
+    """Split a Host header into its name, in small letters with no final dot, and its port. A bad one is all name."""
     try:
         parts = urlsplit(f"//{host}")
         return (parts.hostname or "").rstrip("."), parts.port

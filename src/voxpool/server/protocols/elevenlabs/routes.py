@@ -96,7 +96,7 @@ class _TimedFileResponse(FileResponse):
         return b""
 
     def blocks(self, file: IO[bytes], size: int) -> Iterator[bytes]:
-        """Give the object in pieces, so that a long file is never in memory whole."""
+        """Give the JSON object in pieces: the times, the ending, and then the audio, which is never in memory whole."""
         characters = self._timer.take()
         if characters and characters[-1].text == " ":
             characters.pop()
