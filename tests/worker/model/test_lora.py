@@ -190,6 +190,16 @@ def test_alpha_may_be_called_lora_alpha(tmp_path):
     assert read_adapter(folder).alpha == 24
 
 
+def test_another_models_adapter_gets_the_same_error_in_any_order_of_its_tensors(tiny, tmp_path):
+    engine = LocalEngine(tiny("2"), lora_config=LoRAConfig())
+    folder = write_adapter(tmp_path / "adapter")  # It has more layers than this model, and wider ones.
+    tensors = sorted(load_file(folder / "lora_weights.safetensors").items())
+    for ordered in (tensors, tensors[::-1]):
+        torch.save(dict(ordered), folder / "ordered.ckpt")
+        with pytest.raises(CheckpointError, match=r"for another model: base_lm.layers.0.self_attn.k_proj has"):
+            engine.load_adapter("bad", folder / "ordered.ckpt")
+
+
 def test_unusable_adapters_say_why(lora_engine, tiny, tmp_path):
     def with_tensor(name):
         file = write_adapter(tmp_path / name) / "lora_weights.safetensors"
@@ -200,6 +210,7 @@ def test_unusable_adapters_say_why(lora_engine, tiny, tmp_path):
         "stop_proj, which voxpool cannot adapt": with_tensor("stop_proj.lora_A"),
         "lora_magnitude_vector, but": with_tensor("base_lm.layers.0.self_attn.q_proj.lora_magnitude_vector"),
         "lora_embedding_A, but": with_tensor("base_lm.embed_tokens.lora_embedding_A"),
+        "stop_head.weight, but": with_tensor("stop_head.weight"),
         "lora_B.bias, but": with_tensor("base_lm.layers.0.self_attn.q_proj.lora_B.bias"),
         "for another model": write_adapter(tmp_path / "other", tiny("2"), 8),
         "max_lora_rank is 32": write_adapter(tmp_path / "wide", DEMO, 64),

@@ -14,21 +14,15 @@ _KEY = re.compile(r"(?:base_model\.model\.|model\.|module\.)*(?P<layer>.+)\.lora
 class Adapter:
     """An adapter in host memory, in the device's dtype and with its scale multiplied in.
 
-    One that does not fit the model raises a `CheckpointError`. Tensors without ".lora_" in their name are ignored.
+    One that does not fit the model, or has any tensor but lora_A and lora_B matrices, raises a `CheckpointError`.
     """
 
     def __init__(self, tensors: dict[str, Tensor], alpha: float, sites: dict[str, AdapterSite], max_rank: int) -> None:
         self._sites = sites
-        pairs: dict[str, dict[str, Tensor]] = {}
-        for key, tensor in tensors.items():
-            match = _KEY.fullmatch(key.replace("_orig_mod.", ""))
-            if match:
-                pairs.setdefault(match["layer"], {})[match["side"]] = tensor
-            elif ".lora_" in key:  # Such as DoRA's magnitudes. Without them, the adapter would speak otherwise.
-                raise CheckpointError(f"it has {key}, but voxpool can apply only plain lora_A and lora_B matrices")
-        if not pairs:
-            raise CheckpointError("it has no lora_A and lora_B tensors")
-        self._matrices = {layer: self._prepare(layer, pair, alpha, max_rank) for layer, pair in pairs.items()}
+        pairs = _pair_by_layer(tensors)
+        # The layers that this model has come first, since their shapes show best that an adapter is another model's.
+        layers = sorted(pairs, key=lambda layer: layer not in sites)
+        self._matrices = {layer: self._prepare(layer, pairs[layer], alpha, max_rank) for layer in layers}
 
     def _prepare(self, layer: str, pair: dict[str, Tensor], alpha: float, max_rank: int) -> tuple[Tensor, Tensor]:
         """Check one layer's two matrices, and return them scaled by `alpha / rank` and as the layer's weights were."""
@@ -64,3 +58,20 @@ class Adapter:
             rank = len(down)
             self._sites[layer].down[slot, :rank].copy_(down, non_blocking=True)
             self._sites[layer].up[slot, :, :rank].copy_(up, non_blocking=True)
+
+
+def _pair_by_layer(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """Return each layer's matrices under "A" and "B". It raises a `CheckpointError` for none, or for other tensors."""
+    pairs: dict[str, dict[str, Tensor]] = {}
+    others = []
+    for key in sorted(tensors):  # A file's tensors come in no fixed order, but its error should always be the same.
+        match = _KEY.fullmatch(key.replace("_orig_mod.", ""))
+        if match:
+            pairs.setdefault(match["layer"], {})[match["side"]] = tensors[key]
+        else:
+            others.append(key)
+    if not pairs:
+        raise CheckpointError("it has no lora_A and lora_B tensors")
+    if others:  # Such as DoRA's magnitudes, or a layer that was trained whole. Without them it would speak otherwise.
+        raise CheckpointError(f"it has {others[0]}, but voxpool can apply only plain lora_A and lora_B matrices")
+    return pairs
