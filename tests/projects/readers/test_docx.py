@@ -1,0 +1,43 @@
+"""Reading Word documents."""
+
+import io
+
+import pytest
+
+from tests.support.books import paragraph, write_docx
+from voxpool.errors import InvalidRequestError
+
+
+def run(text, tag="t"):
+    return f'<w:r><w:{tag} xml:space="preserve">{text}</w:{tag}></w:r>'
+
+
+def test_a_manuscript_without_styles_is_read_as_word_shows_it(read, heard):
+    formula = '<m:oMath xmlns:m="http://schemas.openxmlformats.org/officeDocument/2006/math"/>'
+    paragraphs = [
+        *map(run, ["Contents", "Chapter 1", "Chapter 2", "For Ada, who stayed at home.", "Chapter 1"]),
+        f'<w:pPr><w:framePr w:dropCap="drop"/></w:pPr>{run("W")}',
+        f"{run('inter came.')}<w:r><w:rPr><w:vanish/></w:rPr><w:t>Check this.</w:t></w:r>{formula}",
+        *map(run, ["Chapter 2", "It went."]),
+    ]
+    book = read(write_docx(io.BytesIO(), "".join(map(paragraph, paragraphs))).getvalue(), "a.docx")
+    assert heard(book)[1:] == [("Chapter 1", "Chapter 1|Winter came."), ("Chapter 2", "Chapter 2|It went.")]
+    assert book.omissions == ["equations", "the table of contents (chapter 1)"]
+
+
+def test_a_word_document_is_cut_at_its_headings_with_its_changes_accepted(read, heard):
+    changed = (
+        f"{run('The ')}<w:del>{run('old ', 'delText')}</w:del><w:ins>{run('new ')}</w:ins>"
+        f"<w:moveFrom>{run('left ')}</w:moveFrom>{run('cart ')}<w:moveTo>{run('left.')}</w:moveTo>"
+        '<w:r><w:footnoteReference w:id="1"/></w:r>'
+    )
+    body = [(run("Dawn 3"), "TOC1"), (run("Dawn"), "Heading1"), (changed, None), (run("Dusk"), "Heading1")]
+    body.append((run("Press &lt;b&gt;."), None))
+    data = write_docx(io.BytesIO(), "".join(paragraph(*each) for each in body), paragraph(run("A note."))).getvalue()
+    book = read(data, "a.docx")
+    assert heard(book) == [("Dawn", "Dawn|The new cart left."), ("Dusk", "Dusk|Press <b>.")]
+    assert (book.title, book.author, book.left_out) == ("The Ferry", "Anonymous", ("footnotes",))
+    with pytest.raises(InvalidRequestError, match=r"a\.docx is damaged, or is not a Word document"):
+        read(data[: len(data) // 2], "a.docx")
+    with pytest.raises(InvalidRequestError, match=r"a\.docx is damaged"):
+        read(write_docx(io.BytesIO(), "<w:p>").getvalue(), "a.docx")
