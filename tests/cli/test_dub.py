@@ -124,6 +124,18 @@ def test_a_short_cue_is_read_in_the_language_of_the_others(run, fake, opening, s
         (["<v Anna>Hello.</v>\n<v.loud Mr Reed>Hi.", "Later."], ["Anna: Hello.", "Mr Reed: Hi.", "Later."]),
         (["[Anna] Hello.", "ANNA (V.O.):\nGo."], ["Anna: Hello.", "ANNA: Go."]),
         (["so<00:00:00.500><c> we</c>", "so we\nleft<00:00:02.500><c> early</c>"], ["so we", "left early"]),
+        (
+            ["so we", "so we", "so we\nleft early", "left early", "left early\nby car"],
+            ["so we", "left early", "by car"],
+        ),
+        (["Go.", "Go.\nRun.", "Go.\nRun.\nHide.", "Run.\nHide.\nWait."], ["Go.", "Run.", "Hide.", "Wait."]),
+        (["<u>We</u> left now.", "We <u>left</u> now.", "We left <u>now.</u>"], ["We left now."]),
+        (["Go!", "Go!", "Go!"], ["Go!", "Go!", "Go!"]),
+        (["天黑了", "我们走吧...", "还有3.5公里", "你去哪？"], ["天黑了", "我们走吧...", "还有3.5公里", "你去哪？"]),
+        (["I was", "going to--", "Stop.", "It was—", "so late."], ["I was going to--", "Stop.", "It was— so late."]),
+        (["-How long?\n-10 minutes."], ["How long?", "10 minutes."]),
+        (["&lrm;-Who?\n\u202b-Me.", "&lrm;（笑）", "\u200eAnna: Go."], ["Who?", "Me.", "Anna: Go."]),
+        (["JOHN: (sighs) Well.", "Anna: (laughs) No. (COUGHS) ¿Qué?"], ["JOHN: Well.", "Anna: No. ¿Qué?"]),
     ],
 )
 def test_cues_become_sentences_with_their_speakers(run, texts, said):

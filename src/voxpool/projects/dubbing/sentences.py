@@ -9,13 +9,16 @@ import regex
 
 from voxpool.errors import NothingToSpeakError
 from voxpool.projects.dubbing.cues import Cue
-from voxpool.text.characters import is_speakable, join_texts
+from voxpool.text.characters import drop_invisible, is_speakable, join_texts
 from voxpool.text.parse.labels import speaker_key
 
 logger = logging.getLogger("voxpool.projects")
 
 _MAX_GAP_SECONDS = 1.0  # Between two cues of one sentence.
 _MAX_SENTENCE_SECONDS = 20.0  # A longer sentence starts afresh at a cue, or it would drift from the picture.
+_MAX_SCROLL_GAP_SECONDS = 0.05  # Between a caption and the one that takes over its lines.
+_MAX_SCROLLED_LINES = 4
+_MAX_CHARACTERS_PER_STOP = 1000  # Subtitles with fewer full stops do not mark the ends of their sentences.
 _EXAMPLES_SHOWN = 5
 
 _RUBY_TEXT = regex.compile(r"(?i)<rt>[^<]{0,200}(?:</rt>)?")
@@ -27,6 +30,7 @@ _STYLING = regex.compile(
 _VOICE_TAG = regex.compile(r"(?i)<v(?:\.[^\s<>]{0,200})?(?:\s+([^<>]{0,200}))?>")
 _WORD_TIME = regex.compile(r"<[\d:.]{5,15}>")
 _TURN_MARK = regex.compile(r"[-‐–—](?![-\d])\s*|>>+\s*")
+_DASH_BEFORE_NUMBER = regex.compile(r"^[-‐–—](?=\d)")
 _LABEL = regex.compile(
     r"([^:：()\[\]]{1,60}?)\s*(?:[(\[][^()\[\]]{0,60}[)\]])?\s*[:：]\s*|[(\[]([^()\[\]]{1,60})[)\]]:?\s*"
 )
@@ -38,10 +42,11 @@ _HEADINGS = regex.compile(
 _IN_SQUARE_BRACKETS = regex.compile(r"[\[【［][^\[\]【】［］]{0,200}[\]】］]")
 # Round brackets hold speech too, so they count only in capitals, or with a few bare words at the start of a line.
 _SOUND_IN_ROUND_BRACKETS = regex.compile(
-    r"(?m)\((?=[^()]*\p{Lu}{2})[\p{Lu}\s,'’-]{2,60}\)(?=\s*(?:$|[\p{Lu}\"“]))"
+    r"(?m)\((?=[^()]*\p{Lu}{2})[\p{Lu}\s,'’-]{2,60}\)(?=\s*(?:$|[\p{Lu}\"“¿¡]))"
     r"|(?<=^[-–—>\s]{0,4})(?:\(\p{L}+(?:\s\p{Ll}+){0,2}\)|（\p{L}{1,6}）)"
 )
-_ENDS_SENTENCE = regex.compile(r"[\p{STerm}…][^\p{L}\p{N}]{0,8}$")
+_ENDS_SENTENCE = regex.compile(r"(?:[\p{STerm}…—]|--)[^\p{L}\p{N}]{0,8}$")
+_FULL_STOP = regex.compile(r"(?<!\.)\.(?![.\w])|(?![.?!？！؟])\p{STerm}")
 _ENDS_IN_TITLE = regex.compile(r"\b(?:Mrs?|Ms|Dr|Prof|St|Capt|Lt|Sgt)\.$")
 _TRAILING_DOTS = regex.compile(r"(?:\.\.\.|…)$")
 _LEADING_DOTS = regex.compile(r"^(?:\.\.\.|…)\s*")
@@ -82,21 +87,27 @@ def read_sentences(cues: list[Cue], labels: Collection[str]) -> list[Sentence]:
     if not spoken:
         raise NothingToSpeakError("The subtitles have nothing to speak: a cue needs words outside its brackets.")
     reader.report()
-    return list(_join_sentences(spoken))
+    return list(_join_sentences(spoken)) if _has_full_stops(spoken) else spoken
 
 
 def _without_repeats(cues: list[Cue]) -> Iterator[Cue]:
     """Drop a cue that is there twice, and the lines that automatic captions repeat as they scroll up."""
-    is_rolling = any(_WORD_TIME.search(cue.text) for cue in cues)
-    previous = Cue(-1.0, -1.0, "")
-    for cue in cues:
-        first_line, _, rest = cue.text.partition("\n")
-        is_scrolled = _STYLING.sub("", previous.text.rpartition("\n")[2]) == first_line and cue.start <= previous.end
-        if is_rolling and is_scrolled:
-            yield replace(cue, text=rest)
-        elif cue != previous:
-            yield cue
-        previous = cue
+    pairs = list(zip([Cue(-1.0, -1.0, ""), *cues], cues, strict=False))
+    num_scrolling = sum(1 for previous, cue in pairs if cue.text != previous.text and _count_scrolled(previous, cue))
+    is_rolling = num_scrolling > len(cues) / 2 or any(_WORD_TIME.search(cue.text) for cue in cues)
+    for previous, cue in pairs:
+        if cue != previous:
+            num_scrolled = _count_scrolled(previous, cue) if is_rolling else 0
+            yield replace(cue, text="\n".join(cue.text.split("\n")[num_scrolled:]))
+
+
+def _count_scrolled(previous: Cue, cue: Cue) -> int:
+    """Return how many of a cue's first lines are the last ones of the cue that it replaces, but for their styling."""
+    if cue.start > previous.end + _MAX_SCROLL_GAP_SECONDS:
+        return 0
+    before = _STYLING.sub("", previous.text).split("\n")
+    lines = _STYLING.sub("", cue.text).split("\n")
+    return next((count for count in range(_MAX_SCROLLED_LINES, 0, -1) if lines[:count] == before[-count:]), 0)
 
 
 class _TurnReader:
@@ -131,11 +142,13 @@ class _TurnReader:
 
     def _read_lines(self, text: str, tagged_speaker: str | None) -> list[Turn]:
         """Return the turns of some lines, which a <v> tag may have given a speaker."""
-        text = _IN_SQUARE_BRACKETS.sub(self._drop_sound, html.unescape(text))
+        text = _IN_SQUARE_BRACKETS.sub(self._drop_sound, drop_invisible(html.unescape(text)))
         text = _SOUND_IN_ROUND_BRACKETS.sub(self._drop_sound, text)
+        lines = [" ".join(line.split()) for line in text.split("\n")]
+        if any(map(_TURN_MARK.match, lines)):  # In a dialogue, a dash before a number is no minus sign.
+            lines = [_DASH_BEFORE_NUMBER.sub("- ", line) for line in lines]
         turns: list[Turn] = []
-        for line in text.split("\n"):
-            line = " ".join(line.split())
+        for line in lines:
             words = self._without_marks(line)
             if turns and words == line:
                 turns[-1] = replace(turns[-1], text=join_texts(turns[-1].text, words).strip())
@@ -144,7 +157,7 @@ class _TurnReader:
         return turns
 
     def _without_marks(self, line: str) -> str:
-        """Return a line without the dash or the label that opens it, and remember the label."""
+        """Return a line without its opening dash, or its label and a sound after that. Remember the label."""
         mark = _TURN_MARK.match(line)
         line = line[mark.end() :] if mark else line
         label = _LABEL.match(line)
@@ -158,7 +171,7 @@ class _TurnReader:
         if speaker_key(name) not in self._labels and not is_conventional:
             return line
         self._labelled = self._note_speaker(name)
-        return words
+        return str(_SOUND_IN_ROUND_BRACKETS.sub(self._drop_sound, words)).strip()
 
     def _drop_sound(self, brackets: "regex.Match[str]") -> str:
         """Return brackets that hold a speaker's label as they are. For others, note the sound and return nothing."""
@@ -171,6 +184,12 @@ class _TurnReader:
         """Record that the subtitles name this speaker, and return the name."""
         self._speakers.setdefault(speaker_key(name.strip()), name.strip())
         return name.strip()
+
+
+def _has_full_stops(cues: list[Sentence]) -> bool:
+    """Tell whether statements end in full stops. Chinese, Japanese and Korean subtitles often have only "?" and "!"."""
+    text = "\n".join(turn.text for cue in cues for turn in cue.turns)
+    return len(text) <= _MAX_CHARACTERS_PER_STOP * len(_FULL_STOP.findall(text))
 
 
 def _join_sentences(cues: list[Sentence]) -> Iterator[Sentence]:
@@ -193,7 +212,7 @@ def _goes_on(cue: Sentence, following: Sentence) -> bool:
     first = following.turns[0]
     if first.is_marked or first.speaker != last.speaker or following.start - cue.end > _MAX_GAP_SECONDS:
         return False
-    if _TRAILING_DOTS.search(last.text):
+    if last.text.endswith(("...", "…", "--", "—")):
         return bool(_LEADING_DOTS.match(first.text)) or first.text[0].islower()
     if last.text.endswith(".") and (first.text[0].islower() or _ENDS_IN_TITLE.search(last.text)):
         return not last.text.islower()  # Text that is all in small letters says nothing by them.
