@@ -41,3 +41,22 @@ def test_a_word_document_is_cut_at_its_headings_with_its_changes_accepted(read, 
         read(data[: len(data) // 2], "a.docx")
     with pytest.raises(InvalidRequestError, match=r"a\.docx is damaged"):
         read(write_docx(io.BytesIO(), "<w:p>").getvalue(), "a.docx")
+
+
+def test_the_words_of_fields_ruby_and_text_that_runs_from_the_right_are_read(read):
+    ruby = f"<w:ruby><w:rubyPr/><w:rt>{run('とうきょう')}</w:rt><w:rubyBase>{run('東京')}</w:rubyBase></w:ruby>"
+    paragraphs = [
+        f'{run("See ")}<w:fldSimple w:instr="REF map">{run("Figure 3")}</w:fldSimple>{run(" now.")}',
+        f"<w:r>{ruby}</w:r>{run('へ行く。')}",
+        f'<w:dir w:val="rtl">{run("שלום")}</w:dir>',
+    ]
+    book = read(write_docx(io.BytesIO(), "".join(map(paragraph, paragraphs))).getvalue(), "a.docx")
+    assert book.chapters[0].text == "See Figure 3 now.\n東京へ行く。\nשלום"
+
+
+def test_a_table_of_contents_that_word_made_is_one_part_and_ends_with_its_entries(read):
+    body = [("Contents", "Heading1"), ("Dawn 3", "TOC1"), ("For my mother", None), ("Dawn", "Heading1"), ("Go.", None)]
+    data = write_docx(io.BytesIO(), "".join(paragraph(run(text), style) for text, style in body)).getvalue()
+    book = read(data, "a.docx")
+    assert [chapter.text for chapter in book.chapters] == ["For my mother", "Dawn\nGo."]
+    assert book.omissions == ["the table of contents (chapter 1)"]

@@ -17,6 +17,7 @@ STORY = "<h2>Dawn</h2><p>The cart left early.</p>"
         ("<h2>Index</h2><p>She raised her index finger.</p>", None),
         ("<h2>Notes</h2><p>He played them one by one.</p>", None),
         ("<h2>Contents</h2><p>The box held a ring and nothing else.</p>", None),
+        ("<p>目录</p><p>他看了很久。</p><p>天黑了。</p>", None),
     ],
 )
 def test_a_part_that_no_markup_names_is_left_out_only_if_it_looks_the_part(read, markup, left_out):

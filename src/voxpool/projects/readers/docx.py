@@ -13,8 +13,8 @@ from voxpool.projects.readers.html import read_html
 DOCX_BODY = "word/document.xml"
 _PROPERTIES = "docProps/core.xml"
 _STYLE_MAP = """
-p[style-name^='toc'] => nav > p:fresh
-p[style-name^='index'] => nav > p:fresh
+p[style-name^='toc'] => nav[role='doc-toc'] > p:fresh
+p[style-name^='index'] => nav[role='doc-index'] > p:fresh
 p[style-name='Title'] => h1:fresh
 p[style-name='Heading 1'] => h2:fresh
 p[style-name='Heading 2'] => h3:fresh
@@ -23,6 +23,8 @@ p[style-name='Chapter Title'] => h2:fresh
 p[style-name='Chapter Heading'] => h2:fresh
 br[type='page'] => hr
 """
+# mammoth drops these with the words inside them: fields such as cross-references, ruby, and changes of direction.
+_WRAPPERS = ("{*}fldSimple", "{*}ruby", "{*}rubyBase", "{*}dir", "{*}bdo")
 
 
 def read_docx(file: IO[bytes], name: str, max_bytes: int) -> Document:
@@ -55,8 +57,10 @@ def read_docx(file: IO[bytes], name: str, max_bytes: int) -> Document:
 
 
 def _as_shown(body: bytes) -> bytes:
-    """Return a document's XML without its hidden text, and with each drop capital inside its word's paragraph."""
+    """Return a document's XML without hidden text and `_WRAPPERS`, and with each drop capital before its word."""
     root = etree.fromstring(body, etree.XMLParser(resolve_entities=False, no_network=True))
+    etree.strip_elements(root, "{*}rt")
+    etree.strip_tags(root, *_WRAPPERS)
     for flag in root.findall(".//{*}r/{*}rPr/{*}vanish"):
         if attribute(flag, "val") not in ("0", "false", "off"):
             flag.getparent().getparent().clear()

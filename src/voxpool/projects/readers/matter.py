@@ -59,7 +59,7 @@ _SURELY_NOTES = regex.compile(r"(?i)(?:end|foot) ?notes")
 _NUMBERED_NOTE = regex.compile(r"\W{0,2}\d")
 _PAGE_REFERENCE = regex.compile(r"\d\W{0,2}$|(?i:\bsee\b)")
 _YEAR = regex.compile(r"\b(?:1[5-9]|20)\d\d\b")
-_SPEECH_OR_SENTENCE = regex.compile(r"\p{Ll}{2} \p{Ll}+ .*\p{Ll}[.!?][\"”’']?$")
+_SPEECH_OR_SENTENCE = regex.compile(r"\p{Ll}{2} \p{Ll}+ .*\p{Ll}[.!?][\"”’']?$|。[”」』]?$")
 _LONGEST_NOTICE = 3000  # The characters of a copyright page, or of a transcriber's note that has no heading.
 
 
@@ -134,7 +134,10 @@ def _section(paragraphs: list[Paragraph], start: int, kind: str) -> list[Paragra
 def _confirmed_part(kind: str, section: list[Paragraph]) -> list[Paragraph]:
     """Return as much of a section as looks like what its title says, which may be nothing."""
     if kind in (CONTENTS, _ILLUSTRATIONS):
-        # The book itself may follow without a heading, so the list ends at the first paragraph that is no entry.
+        # The book itself may follow without a heading. So the list ends with the last entry that markup names, if there
+        # is one, and at the first paragraph that is no entry.
+        named = [index for index, paragraph in enumerate(section[1:], 1) if paragraph.left_out == kind]
+        section = section[: named[-1] + 1] if named else section
         for index, paragraph in enumerate(section[1:], 1):
             if not _may_be_entry(paragraph, kind):
                 return section[:index] if index > 1 else []
