@@ -123,6 +123,14 @@ async def test_a_batch_takes_mappings_and_waits_for_room_in_the_queue(backend, t
             await model.batch({"greeting": "Hello."}, tmp_path / "out")
 
 
+def test_a_batch_takes_the_empty_cells_of_a_data_frame_for_none(model, backend):
+    empty = float("nan")
+    jobs = [{"id": empty, "text": "Go.", "instructions": empty, "speed": empty}, {"id": "b", "text": empty}]
+    entries = model.batch(jobs, "out")
+    assert [(entry.file, entry.error) for entry in entries] == [("0001.wav", None), (None, "It has no text.")]
+    assert not any("nan" in text for text in backend.texts())
+
+
 def test_a_dub_gives_its_segments_and_doubts(model, tmp_path):
     cues = [voxpool.Segment("ANNA: We walked all the way down to the river.", 1, 2), voxpool.Segment("Go.", 2, 9)]
     (tmp_path / "a.vtt").write_text(voxpool.format_subtitles(cues, "vtt"), "utf-8")

@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import logging
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,11 +91,16 @@ def _read_json_lines(text: str, name: str) -> list[Row]:
 
 
 def _object_row(number: int, content: object) -> Row:
-    """Make a row of a mapping. An empty value counts as none."""
+    """Make a row of a mapping. An empty value counts as none, and so does NaN, which is pandas' empty cell."""
     if not isinstance(content, Mapping):
         return Row(number, {}, 'It must be an object, as in {"text": "Hello."}.')
-    given = [(_column_name(str(key)), value) for key, value in content.items() if value not in (None, "")]
+    given = [(_column_name(str(key)), value) for key, value in content.items() if not _is_empty(value)]
     return Row(number, dict(given), _find_bad_column([column for column, _ in given]))
+
+
+def _is_empty(value: object) -> bool:
+    """True for None, for an empty string and for NaN."""
+    return value in (None, "") or (isinstance(value, float) and math.isnan(value))
 
 
 def _read_table(text: str, name: str) -> list[Row]:
