@@ -168,6 +168,27 @@ def test_a_copy_of_the_whole_job_uses_its_own_files(run, book, fake, folder, mon
     assert (folder / "a.srt").read_bytes() == before != Path("a.srt").read_bytes()
 
 
+@pytest.mark.parametrize("how", ["copied", "moved", "moved alone"])
+def test_a_job_that_has_no_output_yet_keeps_its_flags_in_another_place(run, book, fake, folder, monkeypatch, how):
+    run(*SAY, "--subtitles", "a.srt", "--chapters", 1)
+    for name in ("book.wav", "a.srt"):  # This is how an interrupted run leaves them.
+        os.remove(name)
+    other = folder.parent / "other"
+    if how == "moved alone":
+        other.mkdir()
+        flags = ("--work-dir", shutil.move("parts", other))
+    else:
+        flags = ()
+        monkeypatch.chdir(shutil.copytree(folder, other))
+    if how == "moved":
+        shutil.rmtree(folder)
+    assert "0 spoken, 4 from" in run(*SAY, *flags)[2] and Path("a.srt").exists()
+
+
+def test_a_work_folder_that_is_also_the_output_is_refused_before_the_model_loads(run, book, fake):
+    assert "--output and --work-dir are the same" in run(*SAY, "-o", "parts/")[2] and not fake.configs
+
+
 @pytest.mark.parametrize(("name", "content"), [("segments.txt", "mine"), ("work.json", '{"version": 1, "job": "x"}')])
 def test_a_folder_with_someone_elses_files_is_refused(run, fake, folder, name, content):
     (folder / name).write_text(content, "utf-8")

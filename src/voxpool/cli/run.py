@@ -85,6 +85,7 @@ class Run:
         inputs = [*inputs, ("--reference", self._casting.reference), ("--lexicon", self._casting.lexicon)]
         if self.project.work:
             self.project.work.check_free()
+            inputs.append(("--work-dir", self.project.work.path))
             inputs.append(("the work folder's state", self.project.work.path / "work.json"))
         check_subtitles(self._subtitles, destination)
         if self._report:

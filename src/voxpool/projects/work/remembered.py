@@ -76,12 +76,14 @@ class Remembered(msgspec.Struct, forbid_unknown_fields=True):
         self.parent = new_parent
         if old_parent is None or old_parent == new_parent:
             return
+        was_moved_alone = os.path.isdir(old_parent) and not os.path.exists(os.path.join(old_parent, work_folder.name))
 
         def moved(value: Any) -> Any:
             if not isinstance(value, str) or not PurePath(value).is_relative_to(old_parent):
                 return value
             path = os.path.join(new_parent, PurePath(value).relative_to(old_parent))
-            return path if os.path.exists(path) else value
+            is_unwritten = not os.path.exists(value)  # An interrupted run has left no output and no subtitles.
+            return path if os.path.exists(path) or (is_unwritten and not was_moved_alone) else value
 
         self.output = moved(self.output)
         self.other_outputs = {moved(output): settings for output, settings in self.other_outputs.items()}
