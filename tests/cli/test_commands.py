@@ -61,6 +61,12 @@ def test_text_is_piped_in_and_audio_out():
     assert not os.listdir()
 
 
+def has_written_audio(folder):
+    with contextlib.suppress(FileNotFoundError):  # A draft that only tries the folder is gone again at once.
+        return any(draft.stat().st_size for draft in folder.glob(".*"))
+    return False
+
+
 @pytest.mark.thorough
 @pytest.mark.model
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
@@ -69,7 +75,7 @@ def test_an_interrupt_leaves_the_old_file_and_no_draft_or_process(folder, number
     (folder.parent / "book.txt").write_text('Part 1<break time="20s"/>' + (SPEECH / "story.txt").read_text())
     command = [*VOXPOOL, "say", "--file", "../book.txt", "-o", "book.wav", "--subtitles", "book.vtt"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        while not any(draft.stat().st_size for draft in folder.glob(".*")):
+        while not has_written_audio(folder):
             assert process.poll() is None
             time.sleep(0.05)
         children = psutil.Process(process.pid).children()

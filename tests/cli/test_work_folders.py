@@ -298,7 +298,7 @@ def test_a_folder_of_version_1_takes_an_edit_to_its_lexicon(run, old, fake, fold
 def test_a_folder_of_version_1_gets_its_roman_numerals_said_as_numbers(run, old, fake, folder):
     with (folder / "unnamed" / "segments.txt").open("a", encoding="utf-8") as listed:
         listed.write("CHAP. IV.\n")
-    shutil.copy(next((folder / "saved" / "takes").iterdir()), folder / "unnamed" / "takes")  # It stands for that take.
+    shutil.copy(min((folder / "saved" / "takes").iterdir()), folder / "unnamed" / "takes")  # It stands for that take.
     (folder / "book.txt").write_text("CHAP. IV.\n\n" + (folder / "book.txt").read_text("utf-8"), "utf-8")
     code, _, messages = run(*old, "unnamed")
     assert code == 0 and "1 spoken, 2 from" in messages and "no take of 'CHAP. IV.' as it is now" in messages

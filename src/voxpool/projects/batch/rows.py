@@ -128,7 +128,7 @@ def _table_row(row: tables.Row, columns: list[str]) -> Row:
         return Row(row.line, fields, fault)
     for column in fields.keys() & _DECIMALS:
         fields[column] = regex.sub(r",(?=\d\d?$)", ".", fields[column]).replace("−", "-")
-    for column in fields.keys() & _MAPPINGS:
+    for column in sorted(fields.keys() & _MAPPINGS):
         try:
             fields[column] = json.loads(fields[column])
         except (ValueError, RecursionError):
