@@ -27,6 +27,12 @@ def test_a_part_that_no_markup_names_is_left_out_only_if_it_looks_the_part(read,
         assert [chapter.text for chapter in book.chapters] == ["Dawn\nThe cart left early."] * 2
 
 
+def test_markdowns_table_of_contents_ends_at_a_lesser_heading(read):
+    book = read("## Contents\n- Dawn\n- Dusk\n### Dedication\nFor Ada\n## Dawn\nGo.\n## Dusk\nStop.")
+    assert [chapter.text for chapter in book.chapters] == ["Dedication\nFor Ada", "Dawn\nGo.", "Dusk\nStop."]
+    assert book.omissions == ["the table of contents (chapter 1)"]
+
+
 def test_a_chapter_called_notes_that_opens_with_a_subheading_keeps_its_title(read, heard):
     book = read("<h1>Dawn</h1><p>We left.</p><h1>Notes</h1><h2>Monday</h2><p>We came.</p>", "a.html")
     assert (heard(book), book.omissions) == ([("Dawn", "Dawn|We left."), ("Notes", "Notes|Monday|We came.")], [])

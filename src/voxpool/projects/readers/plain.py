@@ -49,7 +49,9 @@ def read_plain(text: str) -> Document:
         document.title = document.title or ("" if NUMBERED.match(markdown[0].title) else markdown[0].title)
 
     titles = {heading.line: heading.title for heading in headings}
-    cuts = sorted({0, contents.start, contents.stop, *titles})
+    # A table of contents ends at the next heading, even at one that is too small to start a chapter.
+    after_contents = {later.line for heading, later in pairwise(markdown) if CONTENTS_TITLE.fullmatch(heading.title)}
+    cuts = sorted({0, contents.start, contents.stop, *titles, *after_contents})
     for start, end in zip(cuts, [*cuts[1:], len(lines)], strict=True):
         if start in titles and is_speakable(_line(lines, start + 1)):
             lines[start] += "\n"  # Or else a long heading could pass for a wrapped line.
@@ -60,6 +62,8 @@ def read_plain(text: str) -> Document:
         elif start in titles and paragraphs:
             paragraphs[0].chapter_title = titles[start]
             paragraphs[0].level = 1
+        elif start in after_contents and paragraphs:
+            paragraphs[0].level = 2
     return document
 
 
