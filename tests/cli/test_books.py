@@ -64,6 +64,14 @@ def test_the_files_of_chapters_that_are_gone_are_set_aside_and_no_other_is_touch
     assert visible("out/.voxpool-set-aside") == ["02 Noon.wav", "03 Dusk.wav"]
 
 
+def test_a_chosen_chapter_has_the_number_that_it_has_in_the_whole_book(run, folder, fake):
+    (folder / "book.md").write_text("# Contents\n\nDawn\n\n# Dawn\n\nGo.\n\n# Noon\n\nRest.\n\n# Dusk\n\nStop.\n")
+    assert run("say", "--file", "book.md", "--chapters", "3", "-o", "out/", "--format", "flac")[0] == 0
+    assert visible("out") == ["02 Noon.flac"]
+    with av.open("out/02 Noon.flac") as file:
+        assert (file.metadata["track"], file.metadata["TRACKTOTAL"]) == ("2", "3")
+
+
 def test_a_recording_with_a_chapters_name_is_set_aside_and_not_overwritten(run, folder, fake):
     (folder / "book.md").write_text("# Dawn\n\nGet up.\n\n# Dusk\n\nLie down.\n")
     (folder / "out").mkdir()

@@ -101,7 +101,7 @@ class Recorder:
         """Add chunks of the chapter with this index. A change of index starts a chapter's mark or its own file."""
         if chapter != self._chapter:
             self._chapter = chapter
-            await self._begin_chapter(self._book.chapter_title(chapter) if self._book else "")
+            await self._begin_chapter(chapter)
         await self.files[-1].track.write(chunks)
         self._num_samples += sum(map(len, chunks))
         if self.seconds >= self._next_release:
@@ -120,25 +120,26 @@ class Recorder:
         index = bisect.bisect_right(self.files, seconds + 1e-6, key=lambda file: file.offset + lead)
         return self.files[max(0, index - 1)]
 
-    async def _begin_chapter(self, title: str) -> None:
+    async def _begin_chapter(self, index: int) -> None:
         """Start the chapter's own file, or mark the chapter in the one file.
 
         A file that has the new one's name, and that no earlier run wrote, is set aside.
         """
         self.num_chapters += 1
-        num_in_book = len(self._book.chapters) if self._book else 1
+        title = self._book.chapter_title(index) if self._book else ""
         if self._destination.is_folder:
             await self._finish_file(most_pending=count_cores())
-            name = _chapter_name(self.num_chapters, num_in_book, title) + extension_of(self._destination.options.format)
+            track, num_tracks = self._book.track_of(index) if self._book else (1, 1)
+            name = _chapter_name(track, num_tracks, title) + extension_of(self._destination.options.format)
             if name not in self._earlier_names:  # A file of that name may be someone's own recording.
                 set_aside(self._destination.path, [name])
             self._list_files([*self._earlier_names, *self._names(), name])
-            tags = replace(self._tags, title=title, track=self.num_chapters, num_tracks=num_in_book)
+            tags = replace(self._tags, title=title, track=track, num_tracks=num_tracks)
             self._open_file(self._destination.path / name, tags)
             return
         if not self.files:
             self._open_file(self._destination.path, self._tags)
-        if num_in_book > 1:
+        if self._book and len(self._book.chapters) > 1:
             self.files[-1].track.start_chapter(title)
 
     def _open_file(self, path: Path, tags: Tags) -> None:
@@ -197,8 +198,8 @@ async def record(
     await recorder.finish()
 
 
-def _chapter_name(number: int, num_in_book: int, title: str) -> str:
+def _chapter_name(track: int, num_tracks: int, title: str) -> str:
     """Return a chapter's file name without its extension, such as "01 The Ferry"."""
-    digits = max(2, len(str(num_in_book)))
+    digits = max(2, len(str(num_tracks)))
     words = _NOT_FOR_A_NAME.sub(" ", title).strip()[:_MAX_TITLE_LENGTH]
-    return portable_name(f"{number:0{digits}} {words}", max_bytes=245)
+    return portable_name(f"{track:0{digits}} {words}", max_bytes=245)

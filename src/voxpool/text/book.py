@@ -78,6 +78,16 @@ class Book:
             chosen.add(number)
         return replace(self, chapters=tuple(contents[number - 1] for number in sorted(chosen)))
 
+    def track_of(self, index: int) -> tuple[int, int]:
+        """Return the track number of one of `chapters`, and the number of tracks.
+
+        Chapters that were not chosen count too, unless they are left out by default. So a book can be made in parts.
+        """
+        chosen = {chapter.number for chapter in self.chapters}
+        skipped = [chapter.number for chapter in self.contents if not chapter.left_out and chapter.number not in chosen]
+        num_before = sum(number < self.chapters[index].number for number in skipped)
+        return index + num_before + 1, len(self.chapters) + len(skipped)
+
     def chapter_title(self, index: int) -> str:
         """Return the title of one of `chapters`. One that has none takes the book's title, or else "Opening"."""
         return self.chapters[index].title or self.title or "Opening"
