@@ -65,13 +65,13 @@ async def test_a_stream_goes_on_elsewhere_with_no_sample_lost_or_repeated(pair, 
 @pytest.mark.thorough
 @on_the_module_loop
 async def test_a_request_that_was_on_two_dying_workers_fails_alone(pair):
-    suspect = pair.generate(SENTENCES[0], split=False)
+    suspect = pair.generate(SENTENCES[0], seed=0, split=False)
     await anext(suspect)
     first = await signal_busy_worker(pair, signal.SIGKILL)
-    await workers_when(pair, lambda workers: any(w["running"] and w["pid"] != first for w in workers))
+    workers = await workers_when(pair, lambda workers: any(w["running"] and w["pid"] != first for w in workers))
     bystander = pair.generate(SENTENCES[1], seed=0, split=False)
     await anext(bystander)
-    os.kill(next(w["pid"] for w in (await pair.stats())["workers"] if w["running"]), signal.SIGTERM)
+    os.kill(next(w["pid"] for w in workers if w["running"] and w["pid"] != first), signal.SIGTERM)
     with pytest.raises(WorkerDiedError, match=r"2 workers that died.*SIGTERM"):
         await collect(suspect)
     await collect(bystander)
@@ -129,7 +129,7 @@ async def test_stopping_ends_live_streams_and_can_be_repeated():
 @on_the_module_loop
 async def test_when_every_worker_dies_at_once_all_streams_wait_for_the_restart(pair):
     await workers_when(pair, all_idle)
-    streams = [pair.generate(SENTENCES[0], split=False, max_generate_length=20) for _ in range(2)]
+    streams = [pair.generate(SENTENCES[0], seed=0, split=False, max_generate_length=20) for _ in range(2)]
     firsts = [await anext(stream) for stream in streams]
     workers = await workers_when(pair, lambda workers: all(worker["running"] for worker in workers))
     for number in (signal.SIGSTOP, signal.SIGKILL):

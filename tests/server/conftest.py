@@ -17,9 +17,16 @@ def fake(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_fake(tmp_path_factory):
-    """The fake backend with low limits on size and time, and no key."""
+    """The fake backend with low limits on size, and no key."""
     folder = tmp_path_factory.mktemp("small_fake")
-    with serving_fake(folder, allow_origins="https://friend.example", client_timeout=3, **LOW_LIMITS) as server:
+    with serving_fake(folder, allow_origins="https://friend.example", client_timeout=600, **LOW_LIMITS) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def impatient_fake(tmp_path_factory):
+    """The fake backend with no key, which waits 3 s for a client. It is only for tests of that limit."""
+    with serving_fake(tmp_path_factory.mktemp("impatient_fake"), client_timeout=3) as server:
         yield server
 
 

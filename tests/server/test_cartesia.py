@@ -91,8 +91,8 @@ async def test_a_contexts_finish_reason_covers_the_text_before_a_flush(fake, fie
     assert [each["finish_reason"] for each in received if each["type"] == "done"] == [reason, "stop"]
 
 
-async def test_unfinished_text_is_spoken_after_the_buffer_delay_and_a_silent_context_ends(small_fake):
-    async with small_fake.websocket("/tts/websocket") as socket:
+async def test_unfinished_text_is_spoken_after_the_buffer_delay_and_a_silent_context_ends(impatient_fake):
+    async with impatient_fake.websocket("/tts/websocket") as socket:
         await send(socket, "a", "Let me see", True, max_buffer_delay_ms=0)
         assert len(audio_of(await receive_until(socket, "done"))) > 4000  # after client_timeout
 

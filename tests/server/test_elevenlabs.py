@@ -164,8 +164,8 @@ async def test_the_single_socket_closes_with_the_cause_of_a_failure(fake):
     assert socket.close_code == 1008 and "nobody" in socket.close_reason
 
 
-async def test_text_after_the_time_limit_is_refused_and_not_lost_in_silence(small_fake):
-    async with connect(small_fake, "stream-input") as socket:
+async def test_text_after_the_time_limit_is_refused_and_not_lost_in_silence(impatient_fake):
+    async with connect(impatient_fake, "stream-input") as socket:
         await send(socket, text="Hello there")
         assert characters(await until_final(socket)) == "Hello there "
         await send(socket, text="Goodbye.")

@@ -44,7 +44,8 @@ def through_each(server):
     with ExitStack() as stack:
         clients = []
         for other in reversed(server.front_ends()):
-            clients.append(stack.enter_context(httpx.Client(**server._client_options())))
+            limits = httpx.Limits(keepalive_expiry=None)  # A new connection could go to the other front end.
+            clients.append(stack.enter_context(httpx.Client(**server._client_options(), limits=limits)))
             other.suspend()
             try:
                 wait_until(lambda other=other: other.status() == psutil.STATUS_STOPPED)
@@ -61,7 +62,7 @@ def unread(client, **fields):
 
 def test_routing_and_the_queue_limit_count_every_front_ends_streams(node):
     with through_each(node) as (first, second), unread(first), unread(second):
-        assert [worker["running"] for worker in node.workers()] == [1, 1]
+        wait_until(lambda: [worker["running"] for worker in node.workers()] == [1, 1])
         refusal = node.generate("Hello.")
         assert refusal.status_code == 429 and "max_queued_requests" in refusal.text
 
@@ -105,8 +106,9 @@ def test_a_stream_moves_when_its_worker_dies(node):
     # At a tie in the scalar quantiser, float32's last bit picks the trajectory. This seed stays 3e-5 clear of one.
     request = LONG | {"max_generate_length": 320, "sample_rate": 96000, "seed": 4}
     undisturbed = node.http.post("/generate", json=request).content
+    wait_until(node.is_idle)
     with node.http.stream("POST", "/generate", json=request) as response:
-        [busy] = [worker for worker in node.workers() if worker["running"]]
+        [busy] = wait_until(lambda: [worker for worker in node.workers() if worker["running"]])
         os.kill(busy["pid"], signal.SIGKILL)
         moved = response.read()
     heard, expected = (np.frombuffer(audio, "<i2") / 1.0 for audio in (moved, undisturbed))

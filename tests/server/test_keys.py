@@ -221,7 +221,7 @@ async def test_a_removed_key_leaves_its_successor_no_voices_no_streams_and_no_op
         await send(silent, "input.text", text="Hel")
         with node.workers_frozen():
             running = asyncio.create_task(speak(node, "/generate", "Hello.", old))
-            await asyncio.to_thread(wait_until, lambda: not node.is_idle())
+            await asyncio.to_thread(wait_until, lambda: node.backend.counters.streams.total() == 2)
             remove_key(node.folder / "keys.json", "customer")
             new = new_key(front_ends, "customer", max_streams=1)
             assert (await speak(front_ends[1], "/generate", "Hello.", new)).error is None

@@ -37,7 +37,7 @@ async def test_a_server_loads_behind_its_probes_and_drains_on_sigterm(tmp_path):
         server.wait_until_ready()
         children = psutil.Process(server.process.pid).children(recursive=True)
 
-        request = {"target_text": " ".join(SENTENCES[:2]), "response_format": "pcm"}
+        request = {"target_text": " ".join(SENTENCES[:2]), "response_format": "pcm", "seed": 1}
         async with server.websocket() as connection:
             await send(connection, "session.config", ref_audio=clip_base64("man"), seed=1)
             await send(connection, "input.text", text=f"{SENTENCES[0]} Good")
@@ -140,7 +140,7 @@ def test_fastapi_run_serves_the_same_app_from_the_peers_variables(tmp_path):
     command = [sys.executable, "-m", "fastapi", "run", entry, "--host", "127.0.0.1", "--port", "0"]
     variables = {"NANOVLLM_SERVERPOOL_DEVICES": "cpu", "NANOVLLM_MP3_BITRATE_KBPS": "64", "HOME": str(tmp_path)}
     with serving(tmp_path, command=command, **variables) as server:
-        mp3 = server.generate("Good morning to you.").content
+        mp3 = server.generate("Good morning to you.", seed=1).content
         heard, rate = play(mp3, "mp3")
         assert 8 * len(mp3) / (len(heard) / rate) == pytest.approx(64_000, rel=0.02)
         assert "demo model" in server.log

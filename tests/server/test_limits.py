@@ -92,9 +92,17 @@ def open_socket(server):
     return connection
 
 
-def frame_head(length):
-    """Of a WebSocket's text message, with a mask of zeros."""
-    return b"\x81\xff" + length.to_bytes(8, "big") + bytes(4)
+def frame_head(length, is_last=True):
+    """Of a WebSocket's text message, or of its first part, with a mask of zeros."""
+    return (b"\x81" if is_last else b"\x01") + b"\xff" + length.to_bytes(8, "big") + bytes(4)
+
+
+def holds_unfinished_message(connection, length):
+    """Send the start of a message and a ping. The pong says that the server has read it all, and kept it."""
+    with suppress(ConnectionError):
+        connection.sendall(frame_head(length, is_last=False) + b" " * length + b"\x89\x80" + bytes(4))
+        return connection.recv(1) == b"\x8a"
+    return False
 
 
 def answer_of(connection):
@@ -119,11 +127,11 @@ async def test_a_websockets_audio_stays_seconds_ahead_of_its_reader_who_hears_al
 
 
 @pytest.mark.thorough
-def test_a_websocket_client_that_answers_nothing_is_dropped(small_fake):
-    with open_socket(small_fake) as connection, suppress(ConnectionResetError):
+def test_a_websocket_client_that_answers_nothing_is_dropped(impatient_fake):
+    with open_socket(impatient_fake) as connection, suppress(ConnectionResetError):
         while connection.recv(1000):
             pass
-    wait_until(lambda: not small_fake.inflight("/v1/audio/speech/stream"))
+    wait_until(lambda: not impatient_fake.inflight("/v1/audio/speech/stream"))
 
 
 @pytest.mark.parametrize(
@@ -187,8 +195,8 @@ def test_a_huge_head_is_refused_without_a_key(fake_process, opening):
             connection.sendall(b"a" * 64 * MIB)
 
 
-def test_a_head_that_never_ends_is_dropped_also_after_another_request(small_fake):
-    with connect(small_fake) as silent, connect(small_fake, "GET /health HTTP/1.1\r\n\r\n") as stalled:
+def test_a_head_that_never_ends_is_dropped_also_after_another_request(impatient_fake):
+    with connect(impatient_fake) as silent, connect(impatient_fake, "GET /health HTTP/1.1\r\n\r\n") as stalled:
         assert answer_of(stalled)[0] == 200
         stalled.sendall(b"GET /health HTTP/1.1\r\nHost")
         for status, text in map(answer_of, (silent, stalled)):
@@ -258,12 +266,10 @@ def test_unfinished_bodies_and_messages_share_one_bound_which_plain_speech_passe
     def upload():
         return small_server.http.post("/generate", json=SHORT | {"ignored": "a" * 1_000_000})
 
-    frame = frame_head(MIB) + b" " * (MIB - 1)
     with cheap(small_server), ExitStack() as clients:
-        for _ in range(20):
-            with suppress(ConnectionError):
-                clients.enter_context(open_socket(small_server)).sendall(frame)
-        assert "8388608 bytes (max_total_body_bytes)" in wait_until(lambda: (a := upload()).is_error and a.text)
+        held = [holds_unfinished_message(clients.enter_context(open_socket(small_server)), MIB - 1) for _ in range(20)]
+        assert held == [True] * 8 + [False] * 12
+        assert "8388608 bytes (max_total_body_bytes)" in upload().text
         with begin_post(small_server, MIB) as refused:
             refused.sendall(b" " * (MIB - 1))
             assert answer_of(refused)[0] == 429

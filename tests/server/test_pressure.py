@@ -75,7 +75,8 @@ async def test_a_crowd_of_cloning_requests_is_served_or_told_to_retry(small_serv
 
     async def clone(http, index):
         fresh = base64.b64encode(clip[:-2] + bytes([index, 0])).decode()
-        return await http.post("/generate", json={"target_text": "Good morning.", "ref_audio_wav_base64": fresh})
+        body = {"target_text": "Good morning.", "ref_audio_wav_base64": fresh, "seed": 1}
+        return await http.post("/generate", json=body)
 
     async with small_server.async_http() as http:
         with small_server.workers_frozen():  # nobody leaves the queue before it has overflowed
@@ -96,11 +97,10 @@ def test_saturation_counts_each_live_text_once_and_no_batch_work(small_server):
 
     wait_until(small_server.is_idle)
     with small_server.workers_frozen(), ExitStack() as clients:
-        [worker] = small_server.workers()
         for priority in ("batch", "live", "live"):
             clients.enter_context(post_raw(small_server, {"target_text": LONG_TEXT, "priority": priority}))
         wait_until(lambda: small_server.inflight("/generate") == 3)
-        wait_until(lambda: saturation() == 2 / min(4, worker["max_listeners"] or 4))
+        wait_until(lambda: saturation() == 2 / min(4, small_server.workers()[0]["max_listeners"] or 4))
     wait_until(lambda: saturation() == 0)
 
 
@@ -117,8 +117,8 @@ def test_a_client_that_reads_nothing_is_dropped_with_its_socket(tmp_path):
                 pass
 
 
-def test_a_client_that_never_finishes_its_body_is_dropped(small_fake):
-    with post_raw(small_fake, {"target_text": "Hello."}, hold_back=1) as connection:
+def test_a_client_that_never_finishes_its_body_is_dropped(impatient_fake):
+    with post_raw(impatient_fake, {"target_text": "Hello."}, hold_back=1) as connection:
         answer = connection.makefile("rb").read()
     assert answer.startswith(b"HTTP/1.1 408") and b"client_timeout" in answer
 

@@ -5,7 +5,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import AsyncExitStack, closing
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone
 from pathlib import Path
 
 import pytest
@@ -29,6 +29,17 @@ from voxpool.text.duration import estimate_seconds
 
 STORED = Path(__file__).parents[1] / "data/usage/version-1.db"
 TEXT = "Marzipan is **sweet**. It is late."
+# Records are dated by the real clock. So they all count in the first of these months, and none in the second.
+THIS_MONTH = datetime(2000, 1, 15, tzinfo=timezone.utc)
+LATER_MONTH = datetime(9000, 1, 15, tzinfo=timezone.utc)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fixed_calendar():
+    """No month ends during a test, unless the test ends it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "utc_now", lambda: THIS_MONTH)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +179,7 @@ async def test_characters_a_month_hold_over_all_front_ends_and_doors(front_ends)
     assert sum(heard.error is None for heard in await asyncio.gather(*crowd)) == 3
     for door in DOORS:
         refused = await speak(front_ends[1], door, TEXT, headers)
-        assert "has 5 of its" in refused.error and 0 < refused.retry_after < 32 * 86400 and not refused.audio
+        assert "has 5 of its" in refused.error and refused.retry_after == 17 * 86400 + 1 and not refused.audio
     answer = front_ends[0].http.post("/v1/audio/speech", json={"input": TEXT}, headers=headers)
     assert (answer.status_code, answer.json()["error"]["code"]) == (429, "quota_exceeded")
     assert (await speak(front_ends[0], "/generate", "Five.", headers)).error is None
@@ -218,7 +229,7 @@ def test_a_months_use_outlasts_a_restart_but_not_the_month_and_passes_to_no_late
     with serving_fake(tmp_path, keys_file=file) as server, monkeypatch.context() as calendar:
         use(server, headers)
         assert left(server, headers) == 80
-        calendar.setattr(limits, "utc_now", lambda: datetime.now(timezone.utc) + timedelta(days=31))
+        calendar.setattr(limits, "utc_now", lambda: LATER_MONTH)
         wait_until(lambda: left(server, headers) == 100)
     remove_key(file, "alice")
     headers = bearer(add_key(file, "alice", characters_per_month=100))
@@ -260,8 +271,8 @@ def test_the_month_still_turns_after_the_usage_file_was_out_of_reach(tmp_path, m
     with serving_fake(tmp_path, keys_file=tmp_path / "keys.json") as server:
         use(server, headers)
         server.service.usage.path = tmp_path / ("x" * 300)  # Even `stat` fails there, as on a volume that is gone.
-        wait_until(lambda: "Monthly limits go by what was last read" in caplog.text, 10)
-        monkeypatch.setattr(limits, "utc_now", lambda: datetime.now(timezone.utc) + timedelta(days=31))
+        wait_until(lambda: "Monthly limits go by what was last read" in caplog.text)
+        monkeypatch.setattr(limits, "utc_now", lambda: LATER_MONTH)
         wait_until(lambda: left(server, headers) == 100)
 
 

@@ -164,7 +164,7 @@ async def test_utterances_cannot_pile_up_without_end(small_fake):
 @pytest.mark.thorough
 async def test_a_flush_speaks_what_has_come_and_words_come_with_their_times(server):
     async with server.websocket() as socket:
-        await send(socket, "session.config", timestamps=True)
+        await send(socket, "session.config", timestamps=True, seed=1)
         await send(socket, "input.flush")  # with nothing to flush
         await send(socket, "input.text", text="Let me see")
         await send(socket, "input.flush")
