@@ -242,6 +242,31 @@ def test_a_months_use_outlasts_a_restart_but_not_the_month_and_passes_to_no_late
     assert (earlier["key"][:6], earlier["characters"]) == ("alice+", 20)
 
 
+async def test_a_month_begins_on_time_and_gets_nothing_back_from_the_last(front_ends, monkeypatch):
+    async def reserve(text, expected):
+        await send(socket, "input.text", text=text)
+        wait_until(lambda: left(server, headers) == expected)
+
+    server, headers = front_ends[0], new_key(front_ends, "reveller", characters_per_month=100)
+    async with server.websocket(additional_headers=headers) as socket:
+        with server.workers_frozen():
+            await reserve("Good morning to all ", 80)
+            monkeypatch.setattr(limits, "utc_now", lambda: LATER_MONTH)
+            assert left(server, headers) == 100
+            use(front_ends[1], headers)
+            async with server.websocket(additional_headers=headers) as other:
+                await send(other, "input.text", text="Twelve more ")
+                await reserve("of us", 73)
+                await send(socket, "input.cancel")
+                await receive_until(socket, "session.done")
+                assert left(server, headers) == 78
+
+
+def test_a_refusal_at_the_turn_of_the_month_does_not_ask_to_wait_for_the_next(monkeypatch):
+    monkeypatch.setattr(limits, "utc_now", lambda: datetime(2027, 1, 1, 0, 0, 0, 500_000, timezone.utc))
+    assert limits._seconds_to_next_month() == 1
+
+
 def test_a_front_end_that_replaces_another_counts_what_that_one_sent_once(tmp_path):
     headers = bearer(add_key(tmp_path / "keys.json", "alice", characters_per_month=100))
     counters = SharedCounters(1, 1)

@@ -169,7 +169,7 @@ class Utterance:
         """Take a text's characters from a named key's month, or raise a `QuotaError`."""
         limits = self._client.service.limits
         if limits and self._key.number:
-            limits.reserve_characters(self._key, len(text))
+            limits.reserve_characters(self._key, self.record.id, len(text))
         self._text_length += len(text)
 
     def _note_accepted(self, request: SpeechRequest) -> None:
@@ -237,7 +237,7 @@ class Utterance:
         else:
             record.outcome = outcome_of(Failure.of(error).status)
         if service.limits and self._key.number:
-            service.limits.release_characters(self._key, self._text_length - record.characters)
+            service.limits.release_characters(self._key, record.id, self._text_length - record.characters)
         if record.audio_seconds:
             service.metrics.key_characters.labels(record.key).inc(record.characters)
             service.metrics.key_audio_seconds.labels(record.key).inc(record.audio_seconds)

@@ -50,6 +50,7 @@ class Limits:
         self._month = _this_month()
         self._own_characters: Counter[tuple[int, str]] = Counter()  # This column's, by number and account.
         self._other_runs_characters: Counter[str] = Counter()  # By account.
+        self._reserved: Counter[str] = Counter()  # What open requests have taken from this month, by their record's id.
 
     async def load(self) -> None:
         """Read this month's characters of other runs, and take over those of a front end that this one replaces."""
@@ -93,23 +94,27 @@ class Limits:
         expiries.append(loop.time() + _MINUTE)
         loop.call_later(_MINUTE, self._expire_request, key.number)
 
-    def reserve_characters(self, key: Key, count: int) -> None:
+    def reserve_characters(self, key: Key, record_id: str, count: int) -> None:
         """Count text that is about to be spoken, or raise a `QuotaError` if the month has no room for all of it."""
+        if self._month != _this_month():
+            self._forget_outdated_characters()
         self._add_characters(key.number, key.account, count)
+        self._reserved[record_id] += count
         limit = key.characters_per_month
         if limit is None:
             return
         used = self._other_runs_characters[key.account] + self._counters.characters.held(key.number)
         if used > limit:
             self._add_characters(key.number, key.account, -count)
+            self._reserved[record_id] -= count
             left = max(0, limit - used + count)
             message = f"This key has {left} of its {limit} characters a month left (characters_per_month)."
             raise QuotaError(message, _seconds_to_next_month())
 
-    def release_characters(self, key: Key, count: int) -> None:
-        """Give back characters that were reserved and not spoken."""
-        held = self._own_characters[key.number, key.account]  # It is less than `count` if the month has changed.
-        self._add_characters(key.number, key.account, -min(count, held))
+    def release_characters(self, key: Key, record_id: str, unspoken: int) -> None:
+        """End a request's reservation. What it did not speak is given back, as far as it was taken from this month."""
+        held = self._own_characters[key.number, key.account]  # It is 0 if the number has passed to another key.
+        self._add_characters(key.number, key.account, -min(unspoken, self._reserved.pop(record_id, 0), held))
 
     @contextmanager
     def open_socket(self, key: Key, max_idle: int) -> Iterator[None]:
@@ -139,6 +144,7 @@ class Limits:
         if is_new_month:
             self._month = _this_month()
             self._other_runs_characters = Counter()
+            self._reserved.clear()
         accounts = {key.number: key.account for key in self._keys.named}
         for (number, account), count in list(self._own_characters.items()):
             if is_new_month or accounts.get(number, account) != account:
@@ -147,7 +153,10 @@ class Limits:
 
     async def _read_other_runs(self) -> list[tuple[str, str, int]]:
         """Take the other runs' characters from the usage file, and return all of this month's rows."""
-        rows = await asyncio.to_thread(read_characters, self._usage.path, self._month)
+        month = self._month
+        rows = await asyncio.to_thread(read_characters, self._usage.path, month)
+        if month != self._month:  # A request has begun the next one meanwhile.
+            return []
         self._other_runs_characters = Counter()
         for account, writer, characters in rows:
             if not writer.startswith(self._run_id):
@@ -161,7 +170,7 @@ def _this_month() -> date:
 
 
 def _seconds_to_next_month() -> int:
-    """Return how long it is until the counts of a new month are in force."""
-    now = utc_now()
+    """Return how long it is until the counts of a new month are in force, which in other front ends takes a tick."""
+    now = utc_now() - timedelta(seconds=_TICK_SECONDS)
     next_month = (now.replace(day=1) + timedelta(days=32)).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
-    return math.ceil((next_month - now).total_seconds() + _TICK_SECONDS)
+    return math.ceil((next_month - now).total_seconds())
