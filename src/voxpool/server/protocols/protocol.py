@@ -1,6 +1,6 @@
 """What a protocol's folder must provide."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from fastapi import APIRouter
@@ -32,3 +32,4 @@ class Protocol:
     rank: int = 0  # A protocol of a lower rank is asked first, and its routes are matched first.
     error_answer: Callable[[Failure, Client], tuple[int, dict[str, object]]]  # An error's status and JSON body.
     find_secret: Callable[[HTTPConnection], str] = standard_secret  # A request's key, or "" if it has none.
+    late_key_routes: Collection[str] = ()  # WebSockets that may open with no key, and find one in their first message.

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, cast
 
-from starlette.status import WS_1013_TRY_AGAIN_LATER
+from starlette.status import WS_1008_POLICY_VIOLATION, WS_1013_TRY_AGAIN_LATER
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -44,7 +44,7 @@ class ConnectionTable:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.num_open = 0
-        self.idle: dict[Connection, None] = {}  # Those with no request, the oldest first.
+        self.idle: dict[Connection, None] = {}  # Those with no request or no key yet, the oldest first.
 
     def make_room(self) -> None:
         """Drop the connection that has been idle longest, if too few files are left for workers and voices.
@@ -77,6 +77,7 @@ class Connection(asyncio.Protocol):
         self._is_paused = False
         self._is_turn_due = False
         self._is_websocket = False
+        self._expects_key = False
         self._is_discarding = False
         self._head_timer: asyncio.TimerHandle | None = None
         self._pong: asyncio.Future[None] | None = None
@@ -95,6 +96,17 @@ class Connection(asyncio.Protocol):
     def note_progress(self) -> None:
         """Note that the app has taken a head, or a piece of a body."""
         self._bytes_ahead = 0
+
+    def expect_key(self) -> None:
+        """Treat an accepted WebSocket as an unfinished head, in size, time and room, until `note_key` is called."""
+        self._expects_key = True
+        self._table.idle[self] = None
+        self._start_head_timer()
+
+    def note_key(self) -> None:
+        """Note that a WebSocket's first message had a valid key."""
+        self._expects_key = False
+        self._stop_being_idle()
 
     def discard_rest(self) -> None:
         """Throw away all that the client still sends. Call it when an answer will close the connection mid-body."""
@@ -127,7 +139,10 @@ class Connection(asyncio.Protocol):
 
     def refuse(self, status: int, reason: str) -> None:
         """Close the connection, with an error first unless that would land in or after another answer."""
-        if self in self._table.idle and not (self.is_closing() or self._is_discarding):
+        if self._expects_key:
+            limits = f"of up to {MAX_HEAD_BYTES} bytes, within {self._table.timeout:g} s (client_timeout)"
+            self._close_websocket(WS_1008_POLICY_VIOLATION, f"Send the key in a first message {limits}.")
+        elif self in self._table.idle and not (self.is_closing() or self._is_discarding):
             body = json.dumps({"detail": reason})
             head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
             self.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n{body}".encode())
@@ -177,9 +192,7 @@ class Connection(asyncio.Protocol):
             if self.on_bytes:
                 self.on_bytes(len(data))
         except OverloadedError as error:
-            reason = WS_1013_TRY_AGAIN_LATER.to_bytes(2, "big") + str(error).encode()[:123]
-            self.write(bytes([0x88, len(reason)]) + reason)  # This is a WebSocket's closing frame.
-            self._socket.close()
+            self._close_websocket(WS_1013_TRY_AGAIN_LATER, str(error))
         if self._arguments is None or self._choose_parser(self._arguments):
             self._hand_on()
 
@@ -217,6 +230,13 @@ class Connection(asyncio.Protocol):
         if self._is_discarding and not self.is_closing():
             self._socket.write_eof()
         else:
+            self._socket.close()
+
+    def _close_websocket(self, code: int, reason: str) -> None:
+        """Send a WebSocket's closing frame, and close the socket without waiting for the client's."""
+        if not self.is_closing():
+            payload = code.to_bytes(2, "big") + reason.encode()[:123]
+            self.write(bytes([0x88, len(payload)]) + payload)
             self._socket.close()
 
     def _choose_parser(self, arguments: dict[str, Any]) -> bool:
@@ -280,8 +300,10 @@ class Connection(asyncio.Protocol):
 
     def _is_too_far_ahead(self) -> bool:
         """True if the parser may be holding more of a head, or of a body's trailers, than is allowed."""
+        if self._is_websocket:
+            return self._expects_key and self._bytes_ahead > MAX_HEAD_BYTES
         limit = _MAX_BYTES_AHEAD_OF_APP if self._num_requests else MAX_HEAD_BYTES
-        return self._bytes_ahead > limit and not self._is_websocket
+        return self._bytes_ahead > limit
 
     def _start_head_timer(self) -> None:
         """Give the client until the timeout to finish a request's head, unless that time is running already."""

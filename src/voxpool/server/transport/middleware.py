@@ -251,7 +251,7 @@ class Gate:
             self._service.warn_if_exposed(server[0])
         if is_open and is_from_page:
             check_host(client.headers, self._settings)
-        if scope["type"] == "websocket":
+        if scope["type"] == "websocket" and client.key is not UNIDENTIFIED:
             client.require("speak")
         if scope.get("method") not in ("GET", "HEAD"):
             if is_from_page:
@@ -262,8 +262,15 @@ class Gate:
             raise body_too_large(self._settings.max_body_bytes)
 
     def _find_key(self, client: Client, scope: Scope) -> Key:
-        """Return the key whose secret the request has, wherever its protocol puts that, or refuse it with 401."""
-        secret = protocol_of(client).find_secret(HTTPConnection(scope))
+        """Return the key whose secret the request has, wherever its protocol puts that, or refuse it with 401.
+
+        A WebSocket that may bring its key later stays `UNIDENTIFIED`, if it has a `Connection` to bound its wait.
+        """
+        protocol = protocol_of(client)
+        secret = protocol.find_secret(HTTPConnection(scope))
+        may_wait = scope["type"] == "websocket" and client.route in protocol.late_key_routes
+        if not secret and may_wait and client.connection:
+            return UNIDENTIFIED
         key = self._service.keys.find(digest(secret.strip().encode("latin-1", "replace")))
         if key is None:
             message = "Send a valid API key in the header `Authorization: Bearer <key>` or `X-API-Key: <key>`."

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from voxpool.errors import InvalidRequestError, OverloadedError
+from voxpool.server.accounts.keys import Key
 from voxpool.server.client import Client
 from voxpool.server.failures import Failure
 from voxpool.server.protocols.protocol import KEY_SUBPROTOCOL
@@ -71,26 +72,44 @@ class SocketSession(ABC):
         return await (unless_left(self._connection.lost.wait(), work) if self._connection else work)
 
     async def serve(self) -> None:
-        """Accept the socket, or refuse it with an HTTP error, and read its messages until either side closes it.
-
-        It is also closed when its key is revoked. All its speech is cancelled at the end.
-        """
-        client = self.client
-        with client.open_socket(), suppress(WebSocketDisconnect):
+        """Accept the socket, or refuse it with an HTTP error, and read its messages until either side closes it."""
+        with self.client.open_socket(), suppress(WebSocketDisconnect):
             if self.prepares_word_times:
                 await self._prepare_word_times()
-            try:
-                await self._accept()
-                closing = await unless_left(client.service.keys.wait_until_revoked(client.key), self._read_messages())
-            except ClientDisconnect:  # Here `unless_left` raises it for a key that was revoked.
-                closing = CloseSocket(status.WS_1008_POLICY_VIOLATION, "The key has been removed.")
-            finally:
-                if self._connection:
-                    self._connection.on_bytes = None
-                self._held.resize(0)
-                await self.cancel_all()
-            if closing:
-                await self.socket.close(closing.code, closing.reason)
+            await self._accept(self.client.service.synthetic_label)
+            await self._converse()
+
+    async def serve_with_late_key(self, identify: Callable[[bytes], Key]) -> None:
+        """Serve a socket whose handshake had no key. `identify` returns the key in its first message, or refuses it.
+
+        Until then the client is sent nothing, not even the model's name. A refusal is raised, with the socket accepted.
+        """
+        assert self._connection is not None
+        await self._accept("true")
+        self._connection.expect_key()
+        first = await self._receive()
+        self.client.key = identify(first)
+        self.client.require("speak")
+        with self.client.open_socket():
+            self._connection.note_key()
+            await self._converse(first)
+
+    async def _converse(self, first: bytes | None = None) -> None:
+        """Handle messages until either side closes the socket, or its key is revoked. Then cancel all its speech."""
+        client = self.client
+        try:
+            if self._connection:
+                self._connection.on_bytes = self._held.grow
+            closing = await unless_left(client.service.keys.wait_until_revoked(client.key), self._read_messages(first))
+        except ClientDisconnect:  # Here `unless_left` raises it for a key that was revoked.
+            closing = CloseSocket(status.WS_1008_POLICY_VIOLATION, "The key has been removed.")
+        finally:
+            if self._connection:
+                self._connection.on_bytes = None
+            self._held.resize(0)
+            await self.cancel_all()
+        if closing:
+            await self.socket.close(closing.code, closing.reason)
 
     async def _prepare_word_times(self) -> None:
         """Wait up to 5 s for the engine to be ready to time words.
@@ -99,34 +118,33 @@ class SocketSession(ABC):
         """
         await asyncio.wait([self.client.service.prepare_word_times()], timeout=_LONGEST_HANDSHAKE_SECONDS)
 
-    async def _accept(self) -> None:
-        """Finish the handshake, and begin to count the bytes of unfinished messages."""
+    async def _accept(self, label: str) -> None:
+        """Finish the handshake, with this label for synthetic speech."""
         offers_key = KEY_SUBPROTOCOL in self.socket.scope.get("subprotocols", ())
-        label = (b"x-synthetic-speech", self.client.service.synthetic_label.encode())
-        if self._connection:
-            self._connection.on_bytes = self._held.grow
-        await self.socket.accept(KEY_SUBPROTOCOL if offers_key else None, [label])
+        await self.socket.accept(KEY_SUBPROTOCOL if offers_key else None, [(b"x-synthetic-speech", label.encode())])
 
-    async def _read_messages(self) -> CloseSocket | None:
-        """Handle each message in turn. Return how to close the socket, or None if the client has gone."""
+    async def _read_messages(self, first: bytes | None) -> CloseSocket | None:
+        """Handle any `first` message and all that follow. Return how to close the socket, or None if it is gone."""
         try:
+            if first is not None:
+                await self._handle(first)
             while True:
-                await self._read_message()
+                await self._handle(await self._receive())
                 await asyncio.sleep(0)  # A backlog of messages would be read without a pause.
         except CloseSocket as closing:
             return closing.with_traceback(None)
         except (WebSocketDisconnect, ClientDisconnect):
             return None
 
-    async def _read_message(self) -> None:
-        """Wait for one message, bring the client's key up to date, and handle the message.
-
-        An error goes to `on_failure`. Nothing of the message stays in memory afterwards.
-        """
+    async def _receive(self) -> bytes:
+        """Wait for one message, or raise `WebSocketDisconnect`."""
         frame = await self.socket.receive()
         if frame["type"] != "websocket.receive":
             raise WebSocketDisconnect
-        data = (frame.get("text") or "").encode(errors="surrogatepass") or frame.get("bytes") or b""
+        return (frame.get("text") or "").encode(errors="surrogatepass") or frame.get("bytes") or b""
+
+    async def _handle(self, data: bytes) -> None:
+        """Bring the client's key up to date, and act on one message. An error goes to `on_failure`."""
         await self._check_limits(data)
         client = self.client
         client.key = client.service.keys.find(client.key.sha256) or client.key  # Its limits may have changed.

@@ -25,4 +25,5 @@ PROTOCOL = Protocol(
     claims=_claims,
     error_answer=error_answer,
     find_secret=_find_secret,
+    late_key_routes=(sockets.SINGLE_ROUTE, sockets.MULTI_ROUTE),
 )

@@ -1,15 +1,19 @@
 """ElevenLabs' two WebSockets. A context is a text that arrives in pieces. One socket has one, and the other many."""
 
 import asyncio
+import re
 from collections.abc import Mapping
-from typing import Literal
+from contextlib import suppress
+from typing import Any, Literal
 
-from fastapi import APIRouter, WebSocket
+from fastapi import APIRouter, HTTPException, WebSocket, WebSocketDisconnect
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import from_json
 from starlette import status
 
-from voxpool.errors import InvalidRequestError, OverloadedError
+from voxpool.errors import ForbiddenError, InvalidRequestError, OverloadedError
+from voxpool.server.accounts.keys import Key, digest
+from voxpool.server.client import UNIDENTIFIED
 from voxpool.server.failures import Failure
 from voxpool.server.protocols.elevenlabs.alignment import Character, CharacterTimer, socket_alignment
 from voxpool.server.protocols.elevenlabs.schemas import (
@@ -31,6 +35,11 @@ from voxpool.text.streaming import Text
 
 routes = APIRouter()
 
+SINGLE_ROUTE = "/v1/text-to-speech/{voice_id}/stream-input"
+MULTI_ROUTE = "/v1/text-to-speech/{voice_id}/multi-stream-input"
+
+_KEY_FIELDS = ("xi_api_key", "xi-api-key", "authorization")
+_BEARER = re.compile(r"\Abearer ", re.IGNORECASE)
 _MAX_CONTEXTS = 256
 _MAX_REASON_BYTES = 123  # A WebSocket's closing frame holds no more.
 
@@ -77,6 +86,19 @@ class _Session(SocketSession):
         self.contexts: set[_Context] = set()
         self._defaults = self.query.model_dump(include={"language_code", "apply_text_normalization", "seed"})
 
+    async def serve(self) -> None:
+        """Serve the socket. If its handshake had no key, its first message must have one."""
+        if self.client.key is not UNIDENTIFIED:
+            return await super().serve()
+        with suppress(WebSocketDisconnect):
+            try:
+                await self.serve_with_late_key(self._find_key)
+            except (HTTPException, ForbiddenError, InvalidRequestError, OverloadedError) as refusal:
+                failure = Failure.of(refusal)
+                await self.send_error(failure, None)
+                closing = _closing_for(failure)
+                await self.socket.close(closing.code, closing.reason)
+
     async def on_failure(self, failure: Failure) -> None:
         """Send the error, and close the socket as ElevenLabs does: text that followed would have the wrong options."""
         await self.send_error(failure, None)
@@ -97,14 +119,18 @@ class _Session(SocketSession):
             fields["retry_after"] = failure.retry_after
         await self.send({**fields, "contextId": context_id})
 
+    def _find_key(self, data: bytes) -> Key:
+        """Return the key whose secret a message has, with or without `Bearer` before it, or refuse the message."""
+        fields = _read_object(data)
+        given = next((fields[name] for name in _KEY_FIELDS if fields.get(name)), "")
+        key = self.client.service.keys.find(digest(_BEARER.sub("", str(given)).strip()))
+        if key is None:
+            raise HTTPException(401, "Send a valid key in the header xi-api-key, or the first message's xi_api_key.")
+        return key
+
     def _parse(self, data: bytes) -> _Input:
         """Read a message, with the address's options as its defaults."""
-        try:
-            fields = from_json(data)
-        except ValueError:
-            fields = None
-        if not isinstance(fields, dict):
-            raise InvalidRequestError("A message must be a JSON object of valid Unicode.")
+        fields = _read_object(data)
         defaults = {name: value for name, value in self._defaults.items() if fields.get(name) is None}
         return _Input.model_validate(fields | defaults)
 
@@ -297,19 +323,30 @@ class _Context:
         self.is_done.set()
 
 
+def _read_object(data: bytes) -> dict[str, Any]:
+    """Return a message's fields, or refuse it if it is no JSON object."""
+    try:
+        fields = from_json(data)
+    except ValueError:
+        fields = None
+    if not isinstance(fields, dict):
+        raise InvalidRequestError("A message must be a JSON object of valid Unicode.")
+    return fields
+
+
 def _closing_for(failure: Failure) -> CloseSocket:
     """Return how to close a socket after a failure. The SDK raises its error from the code and the reason."""
     code = status.WS_1011_INTERNAL_ERROR if failure.is_servers_fault else status.WS_1008_POLICY_VIOLATION
     return CloseSocket(code, failure.message.encode()[:_MAX_REASON_BYTES].decode(errors="ignore"))
 
 
-@routes.websocket("/v1/text-to-speech/{voice_id}/stream-input")
+@routes.websocket(SINGLE_ROUTE)
 async def speak_one_context(socket: WebSocket, voice_id: str) -> None:
     """Speak one text that arrives in pieces."""
     await _SingleSession(socket, voice_id).serve()
 
 
-@routes.websocket("/v1/text-to-speech/{voice_id}/multi-stream-input")
+@routes.websocket(MULTI_ROUTE)
 async def speak_many_contexts(socket: WebSocket, voice_id: str) -> None:
     """Speak many texts at once, each of which arrives in pieces."""
     await _MultiSession(socket, voice_id).serve()
