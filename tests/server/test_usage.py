@@ -314,9 +314,16 @@ def test_a_stored_version_1_file_opens_and_its_names_stay_text_in_a_spreadsheet(
     assert usage(file).splitlines()[-1].split() == ["alice", "2", "300", "21.5"]
 
 
-def test_days_in_the_wrong_order_are_refused_and_not_reported_as_no_usage():
+def test_days_in_the_wrong_order_are_refused_and_not_reported_as_no_usage(front_ends):
     result = CliRunner().invoke(app, ["usage", "--since", "2026-11-01", "--until", "2026-10-01"])
     assert result.exit_code == 2 and "is later than" in result.output
+    answer = front_ends[0].http.get("/v1/usage?since=2026-11-01&until=2026-10-01")
+    assert answer.status_code == 400 and "is later than" in answer.text
+
+
+def test_a_day_that_cannot_be_read_is_refused_by_its_parameters_name(front_ends):
+    error = front_ends[0].http.get("/v1/usage?since=2026-11-01&until=2026-11-31").json()["error"]
+    assert error["param"] == "until" and error["message"].startswith("until: ")
 
 
 @pytest.mark.parametrize(

@@ -153,8 +153,8 @@ def _problem(error: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _field_of(problem: Mapping[str, Any]) -> str | None:
-    """Return the top-level field that a problem is in, or None if it is about the whole body."""
-    return next((part for part in problem["loc"] if isinstance(part, str) and part != "body"), None)
+    """Return the top-level field or the parameter that a problem is in, or None if it is about the whole body."""
+    return next((part for part in problem["loc"] if isinstance(part, str) and part not in ("body", "query")), None)
 
 
 def _sentence(problem: Mapping[str, Any]) -> str:

@@ -32,6 +32,8 @@ async def usage(request: Request, since: date | None = None, until: date | None 
     recorder = client.service.usage
     if recorder is None:
         raise HTTPException(404, "This server records no usage. Start it with --keys-file or --usage-db.")
+    if since and until and since > until:
+        raise HTTPException(400, "since is later than until, so no day lies between them.")
     account = None if "admin" in client.key.scopes else client.key.account
     await recorder.write(with_open=False)
     totals = await asyncio.to_thread(read_usage, recorder.path, since, until, account)
