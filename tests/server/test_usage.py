@@ -321,6 +321,11 @@ def test_days_in_the_wrong_order_are_refused_and_not_reported_as_no_usage(front_
     assert answer.status_code == 400 and "is later than" in answer.text
 
 
+def test_a_misspelt_parameter_is_refused_and_not_answered_with_all_time(front_ends):
+    answer = front_ends[0].http.get("/v1/usage?from=2026-11-01")
+    assert answer.status_code == 400 and answer.json()["error"]["param"] == "from"
+
+
 def test_a_day_that_cannot_be_read_is_refused_by_its_parameters_name(front_ends):
     error = front_ends[0].http.get("/v1/usage?since=2026-11-01&until=2026-11-31").json()["error"]
     assert error["param"] == "until" and error["message"].startswith("until: ")
