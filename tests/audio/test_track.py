@@ -18,6 +18,7 @@ from tinytag import TinyTag
 
 from tests.support.listening import SPEECH
 from tests.support.playback import loudness, play
+from tests.support.processes import children_running
 from voxpool.audio import encoder_pool, parallel
 from voxpool.audio.acx import RoomTone
 from voxpool.audio.files import AudioFileWriter
@@ -47,8 +48,7 @@ def write(*arguments, **options):
 
 
 def encoders():
-    children = psutil.Process().children(recursive=True)
-    return [child for child in children if child.status() != "zombie" and "encoder_process" in str(child.cmdline())]
+    return children_running("voxpool.audio.encoder_process")
 
 
 @pytest.fixture
@@ -161,7 +161,7 @@ def record_and_kill_encoders(path, most):
         writing = asyncio.create_task(record(path, [MAN]))
         killed = set()
         while len(killed) < most and not writing.done():
-            for encoder in set(encoders()) - killed:
+            for encoder in encoders() - killed:
                 encoder.kill()
                 killed.add(encoder)
             await asyncio.sleep(0.001)

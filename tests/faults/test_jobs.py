@@ -12,7 +12,7 @@ import pytest
 
 from tests.audio.test_film import make_film
 from tests.support.listening import SENTENCES
-from tests.support.processes import PATIENCE, is_running, wait_until
+from tests.support.processes import PATIENCE, children_running, is_running, wait_until
 from tests.support.sandbox import run_in_sandbox
 
 STALLING = [sys.executable, "-m", "tests.support.stalling"]
@@ -107,9 +107,8 @@ def test_a_book_is_the_same_though_its_encoders_and_its_normaliser_are_killed():
     run_to_its_end("chapters")
     Path("out").rename("undisturbed")
     with stalled("chapters") as (process, _):
-        parent = psutil.Process(process.pid)
-        wait_until(lambda: any("voxpool.audio.encoder_process" in child.cmdline() for child in parent.children()))
-        for child in parent.children():
+        wait_until(lambda: children_running("voxpool.audio.encoder_process", process.pid))
+        for child in psutil.Process(process.pid).children():
             child.kill()
         _, errors = process.communicate("\n", timeout=PATIENCE)
     assert process.returncode == 0, errors

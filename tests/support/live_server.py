@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import httpx
 import psutil
@@ -14,7 +14,7 @@ import websockets
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.listening import SPEECH
-from tests.support.processes import PATIENCE
+from tests.support.processes import PATIENCE, children_running
 
 SERVE = [sys.executable, "-m", "voxpool", "serve", "--port", "0"]
 # For tests that compare two answers byte for byte. A cache hit changes a product's rows, and so how BLAS rounds it.
@@ -100,11 +100,8 @@ class LiveServer(ServerClient):
 
     def front_ends(self):
         """The processes, where there are several."""
-        found = []
-        for child in psutil.Process(self.process.pid).children():
-            with suppress(psutil.Error):
-                found += [child] * ("voxpool.server.process.frontend" in child.cmdline())
-        return found
+        found = children_running("voxpool.server.process.frontend", self.process.pid)
+        return sorted(found, key=lambda child: child.pid)
 
     @contextmanager
     def workers_frozen(self):

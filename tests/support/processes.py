@@ -27,13 +27,18 @@ def is_running(pid):
         return False
 
 
+def children_running(module, parent_pid=None):
+    """The live children of a process, by default this one, that run a module. Any may end while they are listed."""
+    found = set()
+    for child in psutil.Process(parent_pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if module in child.cmdline():
+                found.add(child)
+    return found
+
+
 def workers_of_this_process():
-    pids = set()
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            if "voxpool.worker" in child.cmdline():
-                pids.add(child.pid)
-    return pids
+    return children_running("voxpool.worker")
 
 
 async def workers_when(server, condition, seconds=PATIENCE):
