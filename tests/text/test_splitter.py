@@ -65,6 +65,7 @@ def from_pieces(pieces, max_seconds=MAX_SECONDS, clean=True, live=True, language
         ["「はい。」と言った。", "次です。"],
         ["La Sra. García vive en la Av. Juárez.", "Ver pág. 5 y núm. 3.", "Bien."],
         ["Han kom 17. mai.", "Mieszka przy ul. Długiej.", "Dat is bijv. Jan."],
+        ["Es sind 3 Mio. Euro.", "Vi ses t.ex. den 3 maj.", "วันที่ 5 ม.ค. 2567"],
         ["Τι κάνεις;", "Καλά."],
         ["डॉ. शर्मा आए।", "ठीक है।"],
         ["It is 20 °C.", "So did I.", "It fell.[1]", "Use ASP.NET, Node.js or Console.WriteLine now."],
@@ -91,6 +92,11 @@ def test_a_long_sentence_is_cut_at_its_strongest_clause():
     first = "When the rain had stopped at last, and the road was dry enough to walk on again;"
     rest = "we took the dog, the map and the basket, " * 4 + "and left."
     assert parts(f"{first} {rest}")[0].written == first
+
+
+@pytest.mark.parametrize("text", ["鲁迅先生（1881—1936）是作家。", "The share is 45% - 22% = 23%."])
+def test_a_dash_between_numbers_ends_no_clause(text):
+    assert [part.written for part in from_pieces(text)] == [text]
 
 
 def test_a_short_text_stays_whole_and_a_long_one_opens_with_a_short_part():

@@ -15,9 +15,10 @@ _SENTENCE_END = regex.compile(
 _THAI_OR_LAO = regex.compile(r"[\p{Thai}\p{Lao}]")  # These have no mark for the end of a sentence.
 _UNMARKED_SENTENCE_END = regex.compile(rf"(?<=[\p{{Thai}}\p{{Lao}}]){_PHRASE_END}")
 _SHORTEST_UNMARKED_SENTENCE = 40  # In characters, which take about 3 s to say.
-_STRONG_CLAUSE_END = regex.compile(rf"[;:؛]{_CLOSERS}(?= |{UNSPACED})|；|(?<!\d)：|—+(?=[^—])| [-–](?= )")
+_DASH = r"(?<!\d\S?|[mM]\.?(?= ))(?:(?<!—)—+(?=[^—])| [-–](?= ))"  # After a number, it may be a range or a minus.
+_STRONG_CLAUSE_END = regex.compile(rf"[;:؛]{_CLOSERS}(?= |{UNSPACED})|；|(?<!\d)：|{_DASH}")
 _CLAUSE_END = regex.compile(
-    rf"(?:[,;:،؛]{_CLOSERS}(?= |{UNSPACED})|[，；、：](?!\d)|(?<!\d)[，；、：]|—+(?=[^—])|(?<![\dmM]\.?) [-–](?= ))"
+    rf"(?:[,;:،؛]{_CLOSERS}(?= |{UNSPACED})|[，；、：](?!\d)|(?<!\d)[，；、：]|{_DASH})"
     r"(?<!\b\p{Lu}\p{Ll}{2,8}\.? \d{1,2},)"  # The comma of "March 12, 2020" ends nothing.
     rf"|{_PHRASE_END}"
 )
@@ -25,7 +26,7 @@ _OPEN_CLAUSE_END = regex.compile(rf"(?r)(?:(?<!\d)[,;:،؛，；、：]|[,;:] |{
 _WORD_END = regex.compile(rf"(?= )|(?<={UNSPACED})(?=\p{{L}})")
 _GRAPHEME_END = regex.compile(r"\X")
 _UNSPACED = regex.compile(UNSPACED)
-_LAST_WORD = regex.compile(r"(?r)[\p{Latin}\p{Cyrillic}\p{Greek}\p{Arabic}\p{Devanagari}\p{M}.]*$")
+_LAST_WORD = regex.compile(r"(?r)[\p{Latin}\p{Cyrillic}\p{Greek}\p{Arabic}\p{Devanagari}\p{Thai}\p{M}.]*$")
 _LIST_NUMBER = regex.compile(r"\W*(?:\d{1,3}|[IVX]{1,5})")
 _ORDINAL = regex.compile(r"(?r)(?:^|[\s(])(?:\d{1,3}|[IVX]{1,5}|\d\d?\.\d\d?)$")
 _UNFINISHED_WORD = regex.compile(r" ?\p{L}{0,12}\.?")
@@ -40,9 +41,9 @@ _AFTER_LOST_SPACE = regex.compile(
 _TITLES = """Mr Mrs Ms Mx Dr Dra Prof Sr Sra Srta Jr St Mt Ft Rev Hon Gen Col Capt Lt Maj Sgt Sen Rep Gov Pres Messrs
     Mme Mlle Hr Hrn Fr Dña Lic Ing Dott Avv Sig Dhr Mevr Ir Drs Bpk Sdr Sn Doç Gng Bb Bw Sta Sto TP TS"""
 _NEVER_LAST = frozenset(
-    f"""{_TITLES} vs cf approx ca bzw ggf vgl sog inkl zzgl evtl bspw geb av avda ej pág ee ff jj rr bijv blz dvs eks
-    jf kl esim np tzw tzn ul ks św inż mgr jl örn bkz ул пр просп пл пер им св проф акад ст тов гр см напр оз κα δρ αγ
-    डॉ प्रो""".lower().split()
+    f"""{_TITLES} vs cf approx ca bzw ggf vgl sog inkl zzgl evtl bspw geb mio mrd av avda ej pág ee ff jj rr bijv blz
+    dvs eks jf kl esim np tzw tzn ul ks św inż mgr jl örn bkz ул пр просп пл пер им св проф акад ст тов гр см напр оз
+    κα δρ αγ डॉ प्रो""".lower().split()
 )
 # These end a sentence unless a number or a small letter follows, like any word of up to three letters.
 _SOMETIMES_LAST = frozenset("corp dept blvd sept chap para febr janv févr págs стр тыс млрд".split())
@@ -173,7 +174,8 @@ class Sentences:
         is_one_letter = len(word.rpartition(".")[2]) == 1
         if is_one_letter and not before[-2:-1].isdigit() and before[-2:-1] not in ("'", "’", "°"):
             return False  # It is an initial, or the last letter of "e.g." or "U.S.".
-        if (0 < len(word) <= 3 or word in _SOMETIMES_LAST) and (upcoming.isdigit() or upcoming.islower()):
+        may_be_abbreviation = 0 < len(word.rpartition(".")[2]) <= 3 or word in _SOMETIMES_LAST
+        if may_be_abbreviation and (upcoming.isdigit() or upcoming.islower()):
             return False
         return word not in _NEVER_LAST
 
