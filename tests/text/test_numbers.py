@@ -135,6 +135,28 @@ def test_codes_fractions_and_ranges_are_read_as_people_say_them(say, written, sp
         I got ¾ at the market for 1/2. → I got three quarters at the market for one half.
         I rated it 4/5. → I rated it four out of five.
         It has 100s of uses and 1,000s of fans. → It has hundreds of uses and thousands of fans.
+        $5 euros, $20 CAD, AUD$30 → five euros, twenty Canadian dollars, thirty Australian dollars
+        $100 Mexican pesos or $5 million dollars → one hundred Mexican pesos or five million dollars
+        US$5 dollars for the $5 pound cake → five US dollars for the five dollars pound cake
+        a $20 bill and a $2 billion-dollar plan → a twenty dollar bill and a two billion dollar plan
+        £11million, $1.2MM, ₹5 cr → eleven million pounds, one point two million dollars, five crore rupees
+        $50k-70k → fifty thousand to seventy thousand dollars
+        between $3 and $4 billion → between three and four billion dollars
+        $500 to $1 million → five hundred dollars to one million dollars
+        It is Rp 50.000. → It is Rp 50.000.
+        $50 - $20 = $30 → fifty dollars minus twenty dollars equals thirty dollars
+        What is 10 - 3? → What is ten minus three?
+        12 / 4 = 3, 12/4 = 3 → twelve divided by four equals three, twelve divided by four equals three
+        5 copies * $20 = $100 → five copies times twenty dollars equals one hundred dollars
+        Press * or dial *67, and press *1* now. → Press star or dial star sixty seven, and press one now.
+        It is 12/25 or 25/12, so pay by 1/3. → It is 12/25 or 25/12, so pay by 1/3.
+        It rose to 3m and is 2m high. → It rose to three m and is two meters high.
+        Rest 60s. → Rest sixty seconds.
+        a 1:10 ratio in Genesis 1:1 → a one to ten ratio in Genesis one: one
+        It starts at 14:30:00 or 3:45:10 PM. → It starts at fourteen thirty or three forty five and ten seconds PM.
+        The last four digits are 1234. → The last four digits are one two three four.
+        Your order 48213 left. → Your order four eight two one three left.
+        4/14/00 → the fourteenth of April two thousand
         I said no. 5 people chose No. 2. → I said no. five people chose number two.
         I told Henry I was late for Part C, so give IV fluids. → I told Henry I was late for Part C, so give IV fluids.
     """),
@@ -161,6 +183,16 @@ def test_english_numbers_are_read_by_what_they_are(say, written, spoken):
         涨了12.25 → 涨了十二点二五
         容量500mL，5mg/kg → 容量五百毫升，五毫克每千克
         NT$300或€20万 → 三百新台币或二十万欧元
+        气温-3~5℃，第1-3章，月薪15k-20k → 气温负三到五摄氏度，第一到三章，月薪十五k到二十k
+        距今2000年，5000年文明，生于2000年 → 距今两千年，五千年文明，生于二零零零年
+        鲁迅（1881—1936），2023/24赛季，2024届 → 鲁迅（一八八一到一九三六），二零二三到二四赛季，二零二四届
+        约9:30到，0:00截止，7:55分走，比例为1:10 → 约九点三十分到，零点截止，七点五十五分走，比例为一比十
+        截止3/15，占1/3，100/4=25 → 截止3/15，占三分之一，一百除以四等于二十五
+        所以45% - 22% = 23% → 所以百分之四十五减百分之二十二等于百分之二十三
+        座机(021)62345678，网址www.163.com → 座机零二幺六二三四五六七八，网址www.163.com
+        墨西哥$100比索，¥99/月 → 墨西哥一百比索，九十九元每月
+        共2個人住2单元 → 共两個人住二单元
+        iPhone 15 Pro售价9999元 → iPhone 十五 Pro售价九千九百九十九元
         ２０：１５开始 → 二十点十五分开始
     """),
 )
@@ -177,6 +209,7 @@ def test_chinese_numbers_are_read_by_what_they_are(say, written, spoken):
         "Tengo 3 gatos.",
         "Das kostet 12,50 €.",
         "Ho 3 gatti.",
+        "Nel 1994 ha fondato con altri il World Wide Web Consortium al Massachusetts Institute of Technology.",
         "Mam 25 lat.",
         "Tôi có 3 con mèo.",
         "Мне 25 лет.",
@@ -199,6 +232,10 @@ def test_a_few_english_words_alone_are_english(say, text):
     ("before", "fragment", "spoken"),
     [
         ("这是一个很长的中文句子。", "iPhone 15", "iPhone 十五"),
+        ("以下是推荐：", "Samsung Galaxy Book Ultra - ¥9000", "Samsung Galaxy Book Ultra - 九千元"),
+        ("추천 목록입니다:", "Apple MacBook Air 13", "Apple MacBook Air 13"),
+        ("Voici les films que je préfère.", "Back to the Future (1985)", "Back to the Future (1985)"),
+        ("Here is what I found for you.", "Lesson 5: Ordering Food 点菜", "Lesson five: Ordering Food 点菜"),
         ("これは日本語です。", "第3章", "第3章"),
         ("Das ist ein langer deutscher Satz.", "Total: 45", "Total: 45"),
         ("Here is what I found for you.", "Buenos Aires, 3 nights", "Buenos Aires, three nights"),
@@ -264,6 +301,7 @@ def test_a_few_words_that_may_be_another_language_s_keep_their_digits(say, text)
         ("第3章", "ja", "第3章"),
         ("Цена: 5", "en", "Цена: 5"),
         ("We will meet you at gate 3.", "zh", "We will meet you at gate three."),
+        ("Apple iPhone 15 Pro", "zh", "Apple iPhone 十五 Pro"),
         ("iPhone 15", "zh", "iPhone 十五"),
         ("The word 北京 has 2 characters.", "en", "The word 北京 has two characters."),
         ("价格：￥100", None, "价格：一百元"),

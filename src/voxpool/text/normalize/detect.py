@@ -22,6 +22,7 @@ _NEUTRAL = regex.compile(
     rf"{HINT}|{SOUND_TAG}|(?i:\b[ap]\.?m\b\.?(?: ?[a-z]{{1,2}}[sd]t\b)?)(?<=\d ?.{{2,9}})"
     rf"|\b[IVXL]{{2,}}\b|(?<=\d )(?:{'|'.join(map(regex.escape, UNITS))})(?![\p{{L}}'])|\bMay(?= \d\d?,|(?<=\d May))"
     r"|(?<![!-~])(?=[!-~]*?(?:[0-9@]|[a-z][./][a-z]))[!-~]+"
+    r"|(?<=\p{Latin} )\([^\p{Latin}\d()]{1,30}\)"  # This glosses a name, as in "Beijing (北京)".
 )
 _LATIN_WORD = regex.compile(r"\p{Latin}+(?:['’]\p{Latin}+)?")
 _NAME = regex.compile(r"(?<=[\p{L}\p{N},]\.? +|\p{L}-)(?<![\p{Ll}]{3}\. +)\p{Lu}\p{Latin}*")  # It is inside a sentence.
@@ -30,6 +31,7 @@ _COUNTED_IN_HAN = regex.compile(r"\d\p{Han}|\p{Han}\d")
 _KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
 _OTHER_WORD = regex.compile(r"[\p{Hiragana}\p{Katakana}]|(?:(?![\p{Latin}\p{Han}\p{Common}])[\p{L}\p{M}]){2,6}")
 _WRITTEN_IN_HAN = ("ja", "ko", "yue", "zh")
+_IN_TITLES = ("and", "for", "in", "of", "the", "to")  # As in "The Lord of the Rings".
 _SENTENCE_WORDS = 3  # Fewer words say little about their language.
 # These are leads in log-likelihood of the likeliest other language over English. Between them the detector is unsure.
 _SURELY_OTHER = 5.0
@@ -51,18 +53,21 @@ def choose_language(text: str, named: str | None, around: str = "") -> str | Non
 
     Then it is detected, with the help of the text `around`, as "en", "zh", or None for any other and in doubt.
     """
-    text = _NEUTRAL.sub(" ", text)
-    everything = f"{_NEUTRAL.sub(' ', around)}\n{text}"
+    text = _without_neutral(text)
+    everything = f"{_without_neutral(around)}\n{text}"
     if named is None or _contradicts(text if regex.search(r"\p{L}", text) else everything, named.partition("-")[0]):
         return _detect_language(text, everything if around else text)
     return named
 
 
+def _without_neutral(text: str) -> str:
+    """Remove what is in no language. A number leaves one digit, which shows that a character after it counts."""
+    return str(_NEUTRAL.sub(lambda found: " 0" if found[0][-1].isdigit() else " ", text))
+
+
 def _contradicts(text: str, code: str) -> bool:
     """Tell whether a text's writing system rules out a language. Many clients send "en" whatever the text is."""
-    writing_system = _writing_system(text, _SENTENCE_WORDS)
-    if writing_system is None and not _LATIN_WORD.search(text):
-        writing_system = _writing_system(text)
+    writing_system = _clear_writing_system(text)
     if writing_system == "han":
         return code not in _WRITTEN_IN_HAN
     if writing_system == "latin":  # Chinese has Latin words in it, but not whole sentences without a character.
@@ -72,13 +77,16 @@ def _contradicts(text: str, code: str) -> bool:
 
 def _detect_language(text: str, everything: str) -> str | None:
     """Return "en", "zh" or None. A sentence goes by itself, and a fragment by `everything`, the text around it."""
-    writing_system = _writing_system(text, _SENTENCE_WORDS) or _writing_system(everything)
+    is_sentence = _writing_system(text, _SENTENCE_WORDS)
+    writing_system = is_sentence or _writing_system_around(everything)
     if writing_system == "han":
         return None if _is_japanese(text) or _is_japanese(everything) else "zh"
     if writing_system == "other":
         return None
     num_words, lead = _lead_over_english(text)
-    if everything != text and (num_words < _SENTENCE_WORDS or _SURELY_ENGLISH < lead < _SURELY_OTHER):
+    if everything != text and (
+        not is_sentence or num_words < _SENTENCE_WORDS or _SURELY_ENGLISH < lead < _SURELY_OTHER
+    ):
         text = everything
         num_words, lead = _lead_over_english(text)
     words = _LATIN_WORD.findall(text)
@@ -87,18 +95,34 @@ def _detect_language(text: str, everything: str) -> str | None:
     return "en" if lead < _SURELY_OTHER else None
 
 
+def _writing_system_around(text: str) -> WritingSystem | None:
+    """Return the writing system of most lines that show one, which a list of names does not, or else of the text."""
+    shown = [system for system in map(_clear_writing_system, text.split("\n")) if system]
+    return max(shown, key=shown.count) if shown else _writing_system(text)
+
+
+def _clear_writing_system(text: str) -> WritingSystem | None:
+    """Return the writing system of a sentence, or of any words that have no Latin ones among them."""
+    return _writing_system(text, _SENTENCE_WORDS if _LATIN_WORD.search(text) else 1)
+
+
 def _writing_system(text: str, min_words: int = 1) -> WritingSystem | None:
-    """Return the writing system of most of a text, or None if it has fewer than `min_words` words in any."""
-    num_latin = len([word for word in _LATIN_WORD.findall(text) if len(word) > 1])  # Any language writes x and A.
+    """Return the writing system of most of a text, or None if it has fewer than `min_words` words in any.
+
+    Names such as "Apple iPhone Pro" stay in Latin letters in every language, so they alone make no sentence.
+    """
+    words = [word for word in _LATIN_WORD.findall(text) if len(word) > 1]  # Any language writes x and A.
+    num_latin = len(words)
+    num_plain = len([word for word in words if word.islower() and word not in _IN_TITLES])
     num_han = len(_HAN.findall(text))
     num_other = len(_OTHER_WORD.findall(text))
-    if num_other >= max(min_words, num_latin, num_han / 8):  # Japanese is kana among Han characters.
+    if num_other >= max(min_words, num_plain, num_han / 8):  # Japanese is kana among Han characters.
         return "other"
     if num_han > 1.5 * num_latin and num_han >= min_words:
         return "han"
-    if 2 * num_han >= num_latin and _COUNTED_IN_HAN.search(text):
+    if 2 * num_han >= num_plain and _COUNTED_IN_HAN.search(text):
         return "han"
-    return "latin" if num_latin >= min_words else None
+    return "latin" if num_latin >= min_words and (num_plain or min_words == 1) else None
 
 
 def _is_japanese(text: str) -> bool:
@@ -114,7 +138,9 @@ def _is_japanese(text: str) -> bool:
 
 def _lead_over_english(text: str) -> tuple[int, float]:
     """Return how many distinct words were judged, and the likeliest other language's lead, or 0 under four letters."""
-    for sample in (text, _NAME.sub("", text)):
+    without_names = _NAME.sub("", text)
+    has_enough = len(set(_LATIN_WORD.findall(without_names))) >= 2 * _SENTENCE_WORDS
+    for sample in (without_names,) if has_enough else (text, without_names):
         words = list(dict.fromkeys(_LATIN_WORD.findall(sample.lower())))  # The text around may hold the text itself.
         if len("".join(words)) < 4:
             return len(words), 0.0

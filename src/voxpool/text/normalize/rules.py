@@ -126,6 +126,11 @@ class Cue:
         return after.match(found.string[end : end + _CONTEXT_LENGTH]) is not None
 
 
+def looks_like_fraction(top: int, bottom: int) -> bool:
+    """Tell whether two numbers with a slash are likelier a fraction than a date or a score, as 3/4 is and 3/15 not."""
+    return top < bottom and (bottom <= 10 or bottom == 16 or bottom > 31 or top > 12)
+
+
 def any_of(words: Iterable[str]) -> str:
     """Return a pattern that matches the longest of `words`."""
     return f"(?:{'|'.join(map(regex.escape, sorted(words, key=len, reverse=True)))})"

@@ -99,7 +99,9 @@ _PLAIN_TEXT_RULES = [
         for mark in "<h"
     ),
     # A star between operands multiplies. Any other is emphasis.
-    _Rule("*", r"(?<=[\d)] ?)\*(?=[\d(])(?<! \*)|(?<=[\d)] |\b[a-z] )\*(?= [\d(]| [a-z](?!\w))", "×"),
+    _Rule("*", r"(?<=[\d)])\*(?=[\d(])|(?<=[\d)%] |\b[a-z] )\*(?= \p{Sc}?[\d(]| [a-z](?!\w))", "×"),
+    _Rule("*", r"(?<=[\w)%] )\*(?= (?!FROM)[\w(\p{Sc}])(?:(?<==[^\n]{1,60})|(?=[^=\n]{1,30}=))", "×"),
+    _Rule("*", r"(?<=\b(?i:press|dial) )\*(?=\d*(?:[ #\n]|[.,]\s))", " star "),  # It is a telephone's key.
     _Rule("*", r"(?<=\d)\*\*(?=\d)", "^"),
     _Rule("*", r"\*"),
     _Rule("`", "`"),

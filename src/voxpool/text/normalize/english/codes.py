@@ -31,6 +31,7 @@ _is_code = Cue(
     rf"(?:in|with)(?<=(?:card|account|number)\b.{{1,30}})"
     r"|(?:call|dial+|ring|phon|text)(?:e?d|ing|e)?(?: (?:us|me|them|him|her))?(?: (?:at|on))?|text \w+ to)"
     r"(?: [0-9]{3,} or)?[:=,]?\s*[#\"(]?"
+    r"|\blast (?:four|4) digits(?: of(?: \w+){1,3})?(?: are)?:? |\b(?:your|my) (?:order|ticket|invoice|case|claim) "
     r"|\b(?:(?:verification|security|confirmation|access|login|one-time) code|passcode|pin|otp)(?: [\w']+){1,6} is:?\s",
     after=r" is (?:your|the) (?:[\w-]+ ){0,3}(?:(?:pass)?code|pin|otp|password)\b",
 )
@@ -38,6 +39,7 @@ _TELEPHONES = (
     r"(?:\+?[0-9]{1,3}[ -]?)?\([0-9]{2,4}\)[ -]?[0-9]{3,4}[ .-][0-9]{4}",  # (415) 555-1234
     r"\+[0-9]{1,3}(?:[ .-][0-9]{1,5}){1,4}[ .-][0-9]{2,8}(?:-[0-9]{1,4})?",  # +44 20 7946 0958
     r"[0-9]{3}(?P<gap>[ .-])[0-9]{2,3}(?P=gap)[0-9]{4}(?:-[0-9]{1,4})?",
+    r"[0-9]{3}/[0-9]{3}-[0-9]{4}",
     r"0[0-9]{1,4}(?: [0-9]{3,6}){1,2}(?<=[0-9 ]{10})",  # 020 7946 0958
     r"(?!19|20)[0-9]{4}(?:[ -][0-9]{4}){3}",  # This is a card's number, but no list of years.
     r"(?![0-9]+0-[0-9]{3}0|9[0-9]{2}-10)(?:[0-9]{3}|[0-9]{5})-[0-9]{4}",  # 867-5309, but not 750-1250 or 998-1004

@@ -30,8 +30,13 @@ def date(day: str, month: str, year: str) -> str | None:
         return in_pairs(year) if year and not day and not month else None
     if not (1 <= int(month) <= 12 and 1 <= int(day) <= 31):
         return None
-    spoken_year = in_pairs(year) if len(year) == 4 else quantity(year).replace("zero ", "oh ", 1)
+    spoken_year = in_pairs(year) if len(year) == 4 else _two_digit_year(year)
     return f"the {ordinal(int(day))} of {_MONTHS[int(month) - 1]} {spoken_year}".strip()
+
+
+def _two_digit_year(year: str) -> str:
+    """Say a year without its century."""
+    return "two thousand" if year == "00" else quantity(year).replace("zero ", "oh ", 1)
 
 
 @DAY_FIRST_RULES.rule(ALONE_BEFORE + _NUMERIC + ALONE_AFTER)
@@ -89,6 +94,16 @@ _counts_time = Cue(after=r" (?:years|months|weeks|days|people|times|percent)\b")
 # The last dot of "p.m." stays where it also ends a sentence.
 MERIDIEM = r"(?:[apAP]\.[mM]\b(?:\.(?! \p{Lu}(?:\p{Ll}|\b)|\s*$|[a-z]))?|[apAP][mM]\b)"
 _ZONE = r"(?i:[ecmp]\.?[sd]\.?t|gmt|utc|cet|bst)\b"
+_is_ratio = Cue(
+    before=r"\b(?:ratio|scale|odds|dilution)(?: (?:is|was|are|were|of))?:? ",
+    after=r" (?:ratio|scale|odds|dilution)\b",
+)
+
+
+@_rules.rule(r"(?<![0-9:.,])[0-9]++(?P<colon>:)[1-9][0-9]*+(?!:)")
+def _ratio(found: Match) -> Reading:
+    """Say the colon of a ratio such as "1:10", which is no time of day."""
+    return {"colon": "to"} if _is_ratio(found) else None
 
 
 @_rules.rule(
@@ -99,14 +114,17 @@ _ZONE = r"(?i:[ecmp]\.?[sd]\.?t|gmt|utc|cet|bst)\b"
 def _time(found: Match) -> Reading:
     """Say a time of day, or a duration in hours, minutes and seconds."""
     hour, minute, second = [*map(int, regex.split("[:.]", found["clock"])), 0, 0][:3]
-    if found["clock"].count(":") == 2:
+    is_duration = found["clock"].count(":") == 2 and not (found["half"] or found["zone"] or _follows_at(found))
+    if is_duration:
         clock = f"{_count(hour, 'hour')} {_count(minute, 'minute')} and {_count(second, 'second')}"
     elif minute:
         clock = f"{quantity(str(hour))} {two_digits(minute)}"
-    elif found["half"] or _has_oclock(found):
+    elif (found["half"] and not second) or _has_oclock(found):
         clock = quantity(str(hour))
     else:
         clock = f"{quantity(str(hour))} o'clock"
+    if second and not is_duration:
+        clock += f" and {_count(second, 'second')}"
     letters = {name: (found[name] or "").replace(".", "").upper() for name in ("half", "zone")}
     return {"clock": clock, "dot": " ", **letters}
 
@@ -116,9 +134,12 @@ def _count(value: int, unit: str) -> str:
     return f"one {unit}" if value == 1 else f"{quantity(str(value))} {unit}s"
 
 
+_follows_at = Cue(before=r"\bat ")
 _has_oclock = Cue(after=" o'clock")
 _is_duration = Cue(
-    before=r"\b(?:in|took|takes?|after|every|for|wait|within|about|timeout(?: of| is|:)?|lasts?|lasted) |[0-9]m ?"
+    before=r"\b(?:in|took|takes?|after|every|for|wait|rest|within|about|timeout(?: of| is|:)?|lasts?|lasted) "
+    r"|[0-9]m ?",
+    after=r" (?:long|ago|left|timeout|delay)\b",
 )
 
 

@@ -11,6 +11,9 @@ NUMBER = (
     r"|(?<![\w.)!?\"'])\.[0-9]++)"
 )
 START = r"(?<![0-9])"  # A number starts here.
+OPERAND = r"(?:[-−]?\p{Sc}?\.?[0-9(]|[a-z]\b)"  # It follows a sign of arithmetic.
+_TERMS = r"(?:[\w()+*×÷/^ %\p{Sc}−-]|[.,](?=[0-9])){1,40}"
+IN_EQUATION = rf"(?:(?={_TERMS}[=≈])|(?<=[=≈]{_TERMS}|\b(?i:what is|what's|calculate) \P{{L}}{{1,40}}))"
 ROMAN = r"(?=[IVXLC])C{0,3}(?:XC|XL|L?X{0,3})(?:IX|IV|V?I{0,3})"  # It reaches to 399.
 _DIGITS = "zero one two three four five six seven eight nine".split()
 _SCALES = ["", *"thousand million billion trillion quadrillion quintillion sextillion".split()]

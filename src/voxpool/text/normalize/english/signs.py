@@ -6,25 +6,34 @@ import regex
 
 from voxpool.text.normalize.english.amounts import UNIT
 from voxpool.text.normalize.english.dates import MERIDIEM, is_year
-from voxpool.text.normalize.english.numerals import NUMBER, START, digits, in_pairs, quantity, read
+from voxpool.text.normalize.english.numerals import (
+    IN_EQUATION,
+    NUMBER,
+    OPERAND,
+    START,
+    digits,
+    in_pairs,
+    quantity,
+    read,
+)
 from voxpool.text.normalize.rules import Cue, Match, Reading, Rules, any_of
 from voxpool.text.normalize.units import OPERATORS
 
 SIGN_RULES = _rules = Rules()
 
-_OPERAND = r"(?:[-−]?\p{Sc}?\.?[0-9(]|[a-z]\b)"
 _EQUATION = r"[\w.()+*×÷/^ −-]{1,40}="
 
 
-@_rules.rule(rf"(?:{any_of(OPERATORS)})(?<![-=<>+]{{2}}(?<![<>=]=)|[A-Za-z]{{2}}\+)(?= ?{_OPERAND})")
+@_rules.rule(rf"(?:{any_of(OPERATORS)})(?<![-=<>+]{{2}}(?<![<>=]=)|[A-Za-z]{{2}}\+)(?= ?{OPERAND})")
 def _operator(found: Match) -> Reading:
     """Say a sign of arithmetic."""
     return OPERATORS[found[0]][0]
 
 
 _rules.constant(
-    rf"-(?<=(?:[0-9)]|(?<![A-Za-z])[a-z]) ?-)(?= ?{_OPERAND})(?:(?={_EQUATION})|(?<==[\w.()+*×÷/^ -]{{1,40}}))", "minus"
+    rf"-(?<=(?:[0-9)]|(?<![A-Za-z])[a-z]) ?-)(?= ?{OPERAND})(?:(?={_EQUATION})|(?<==[\w.()+*×÷/^ -]{{1,40}}))", "minus"
 )
+_rules.constant(rf"[-–](?<=(?:[0-9)%]|\b[a-z]) .)(?= {OPERAND}){IN_EQUATION}", "minus")
 _rules.constant(r"[-−–](?<=(?:^|[\s(\[=:,;~/<>≤≥×*\"“?]).)(?<![0-9%][ :]?.)(?=\p{Sc}?\.?[0-9])", "minus")
 _rules.constant(r"\+(?<=[0-9%]\+)", "plus")
 _rules.constant(r"\^(?<=[\w)]\^)(?=-?[0-9])", "to the power of")
@@ -46,7 +55,9 @@ def _exponent(found: Match) -> Reading:
     return {"2": "squared", "3": "cubed"}.get(power) or f"to the power of {quantity(power)}"
 
 
-_RANGE_START = rf"(?<![\w.,:/]|\w-)\p{{Sc}}?[0-9][0-9.,:/]*(?<=[0-9])(?:st|nd|rd|th|[kKM]|'?s| ?{MERIDIEM}| ?{UNIT})?"
+_RANGE_START = (
+    rf"(?<![\w.,:/]|\w-)\p{{Sc}}?[0-9][0-9.,:/]*(?<=[0-9])(?:st|nd|rd|th|[kKMB]|bn|'?s| ?{MERIDIEM}| ?{UNIT})?"
+)
 _is_heading = Cue(before=r"(?-i:\p{Lu})\w+\.? [0-9]+ ")  # As in "Chapter 1 - 5 ways".
 
 
@@ -62,7 +73,8 @@ def _range(found: Match) -> Reading:
 
 
 _rules.constant(r"~(?<!\w~)(?= ?\p{Sc}?[0-9])", "about")
-_rules.constant(r":(?<=(?<![0-9:])[0-9]+:)(?=[0-9](?![0-9:]))", "to")  # As in "16:9".
+# As in "16:9", but not in "Genesis 1:1".
+_rules.constant(r":(?<=(?<![0-9:]|\p{Lu}\p{Ll}{2,}\.? )[0-9]+:)(?=[0-9](?![0-9:]))", "to")
 
 
 @_rules.rule(rf"{START}(?:[0-9]{{1,3}}(?:,[0-9]{{3}}){{1,3}}|[0-9]{{1,12}})(?i:st|nd|rd|th)\b")

@@ -10,14 +10,14 @@ WORD_RULES = _rules = Rules()
 EMAIL = (
     r"(?<![\w.+&-])[A-Za-z0-9][A-Za-z0-9_.+&-]{0,63}+@[A-Za-z0-9-]{1,63}+(?:\.[A-Za-z0-9-]{1,63}+(?<![.][A-Z][a-z]+))+"
 )
-_SITE = (
+SITE = (
     r"(?<![\w.@-])(?:[A-Za-z0-9-]{1,63}+\.){1,5}(?:com|org|net|edu|gov|io|ai|dev|app|co|uk|de|fr|cn)(?:\.[a-z]{2})?\b"
 )
 _PATH = r"(?:/[A-Za-z0-9_.-]*[A-Za-z0-9])*"
 ADDRESS_SIGNS = {"@": "at", ".": "dot", "-": "dash", "_": "underscore", "+": "plus", "&": "ampersand", "/": "slash"}
 
 
-@_rules.rule(rf"(?:{EMAIL}|{_SITE}){_PATH}")
+@_rules.rule(rf"(?:{EMAIL}|{SITE}){_PATH}")
 def _address(found: Match) -> Reading:
     """Say an e-mail address or a site, with the names of its symbols."""
 
