@@ -151,6 +151,7 @@ def test_codes_fractions_and_ranges_are_read_as_people_say_them(say, written, sp
         Press * or dial *67, and press *1* now. → Press star or dial star sixty seven, and press one now.
         It is 12/25 or 25/12, so pay by 1/3. → It is 12/25 or 25/12, so pay by 1/3.
         It rose to 3m and is 2m high. → It rose to three m and is two meters high.
+        10^-3 → ten to the power of minus three
         Rest 60s. → Rest sixty seconds.
         a 1:10 ratio in Genesis 1:1 → a one to ten ratio in Genesis one: one
         It starts at 14:30:00 or 3:45:10 PM. → It starts at fourteen thirty or three forty five and ten seconds PM.
@@ -191,6 +192,8 @@ def test_english_numbers_are_read_by_what_they_are(say, written, spoken):
         所以45% - 22% = 23% → 所以百分之四十五减百分之二十二等于百分之二十三
         座机(021)62345678，网址www.163.com → 座机零二幺六二三四五六七八，网址www.163.com
         墨西哥$100比索，¥99/月 → 墨西哥一百比索，九十九元每月
+        取件码为3-2-1024，￥100-￥200 → 取件码为三杠二杠幺零二四，一百元到两百元
+        保修2年，第2年读2年级 → 保修两年，第二年读二年级
         共2個人住2单元 → 共两個人住二单元
         iPhone 15 Pro售价9999元 → iPhone 十五 Pro售价九千九百九十九元
         ２０：１５开始 → 二十点十五分开始
@@ -222,7 +225,8 @@ def test_other_languages_keep_their_digits(say, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["Sure, 42.", "Question 4", "Open 9:00 AM – 5:00 PM.", "I ran 1500 m.", "May 5, 2021", "10 mins"]
+    "text",
+    ["Sure, 42.", "It's $5.", "Question 4", "Open 9:00 AM – 5:00 PM.", "I ran 1500 m.", "May 5, 2021", "10 mins"],
 )
 def test_a_few_english_words_alone_are_english(say, text):
     assert say(text) == say(text, language="en") != text

@@ -65,7 +65,7 @@ def from_pieces(pieces, max_seconds=MAX_SECONDS, clean=True, live=True, language
         ["「はい。」と言った。", "次です。"],
         ["La Sra. García vive en la Av. Juárez.", "Ver pág. 5 y núm. 3.", "Bien."],
         ["Han kom 17. mai.", "Mieszka przy ul. Długiej.", "Dat is bijv. Jan."],
-        ["Es sind 3 Mio. Euro.", "Vi ses t.ex. den 3 maj.", "วันที่ 5 ม.ค. 2567"],
+        ["Es sind 3 Mio. Euro.", "Vi ses t.ex. den 3 april.", "วันที่ 5 ม.ค. 2567"],
         ["Τι κάνεις;", "Καλά."],
         ["डॉ. शर्मा आए।", "ठीक है।"],
         ["It is 20 °C.", "So did I.", "It fell.[1]", "Use ASP.NET, Node.js or Console.WriteLine now."],

@@ -64,6 +64,12 @@ def _code(found: Match) -> Reading:
     return None
 
 
+@_rules.rule(r"(?<![0-9.-])[0-9]++(?:-[0-9]++){2,3}")
+def _code_with_dashes(found: Match) -> Reading:
+    """Say a code such as a parcel's 3-2-1024, which is no date."""
+    return "杠".join(map(digits, found[0].split("-"))) if _is_code(found) else None
+
+
 @_rules.rule(
     rf"(?<![A-Za-z])(?P<sign>{any_of(CURRENCIES)}) ?(?:(?P<low>{_NUMBER})[-~])?(?P<amount>{_NUMBER}) ?"
     r"(?P<scale>[万亿]*)(?P<said>[美港欧歐日韩韓澳加]?元|英[镑鎊]|美金|比索|(?:人民|新?台|港)[币幣])?(?<! )"
@@ -114,9 +120,10 @@ def _padded(found: Match) -> Reading:
 
 
 _rules.constant(r"2(?<![0-9.:第期周]2|[-~至到]2(?=次))(?= ?(?:点(?![0-9]++(?![分刻]))|次(?![方元])))", "两")
+# wetext says 二 before these, and before any counter in traditional characters.
 _rules.constant(
-    r"2(?<![0-9.]2|[0-9][-~]2)(?= ?[個張點隻條輛種塊歲萬億間層週])", "两"
-)  # wetext knows no traditional ones.
+    r"2(?<![0-9./]2|[0-9][-~]2|(?:公元前?|民[国國])2)(?= ?[年倍個張點隻條輛種塊歲萬億間週](?![级級]))", "两"
+)
 _rules.constant(r"2(?<![0-9.]2)(?:(?=分之|单元|线城|手[车房]|时[0-9])|(?<=月 ?2)(?= ?日)|(?<=[A-Z]2)(?=层))", "二")
 _rules.constant(r"/(?<=血压\D{0,4}[0-9]{2,3}/)(?=[0-9])|/(?<=[0-9]/)(?=[0-9]{2,3} ?mmHg)", "比")
 
@@ -246,7 +253,7 @@ def _read_in_context(text: str, found: Match) -> str:
 
 
 # The dash of a range is still there if another rule has taken one of its numbers, as in 3-5℃ and 第1-3章.
-_rules.constant(r"[-–—~](?<=(?<![A-Za-z0-9.-])[0-9.]+.|-[0-9.]+~)(?=[0-9.]++(?!-))", "到")
+_rules.constant(r"[-–—~](?<=(?<![A-Za-z0-9.-])[0-9.]+.|-[0-9.]+~)(?=\p{Sc}?[0-9.]++(?!-))", "到")
 _rules.constant(f" (?<=[0-9] )(?=[{_COUNTERS}年月号])|(?<=[第年月]) (?=[0-9])", "")
 
 

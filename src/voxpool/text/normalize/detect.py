@@ -3,6 +3,7 @@
 import io
 import lzma
 from array import array
+from collections import Counter
 from functools import cache
 from importlib.resources import files
 from typing import Any, Literal
@@ -97,8 +98,8 @@ def _detect_language(text: str, everything: str) -> str | None:
 
 def _writing_system_around(text: str) -> WritingSystem | None:
     """Return the writing system of most lines that show one, which a list of names does not, or else of the text."""
-    shown = [system for system in map(_clear_writing_system, text.split("\n")) if system]
-    return max(shown, key=shown.count) if shown else _writing_system(text)
+    shown: Counter[WritingSystem] = Counter(filter(None, map(_clear_writing_system, text.split("\n"))))
+    return shown.most_common(1)[0][0] if shown else _writing_system(text)
 
 
 def _clear_writing_system(text: str) -> WritingSystem | None:

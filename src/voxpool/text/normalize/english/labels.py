@@ -11,7 +11,8 @@ _COMMON_WORDS = frozenset(
     she size slide stage station step stop take tax tea tel temperature test the ticket time tip to top total track
     try turn type under unit up use value version volume wait was we week won year yes you zip zone january jan
     february feb march april apr may june july august aug september sep sept october oct november nov december dec
-    mon tue wed thu fri sat sun mar jun jul billion million fine good just okay right sorry sure text yeah""".split()
+    mon tue wed thu fri sat sun mar jun jul billion million fine good just okay right sorry sure text yeah
+    i'm it's that's you're""".split()
 )
 # The detector's lead of another language over English must be under these.
 _MAX_LEAD_OF_ONE_WORD = 1.5

@@ -34,7 +34,7 @@ _rules.constant(
     rf"-(?<=(?:[0-9)]|(?<![A-Za-z])[a-z]) ?-)(?= ?{OPERAND})(?:(?={_EQUATION})|(?<==[\w.()+*×÷/^ -]{{1,40}}))", "minus"
 )
 _rules.constant(rf"[-–](?<=(?:[0-9)%]|\b[a-z]) .)(?= {OPERAND}){IN_EQUATION}", "minus")
-_rules.constant(r"[-−–](?<=(?:^|[\s(\[=:,;~/<>≤≥×*\"“?]).)(?<![0-9%][ :]?.)(?=\p{Sc}?\.?[0-9])", "minus")
+_rules.constant(r"[-−–](?<=(?:^|[\s(\[=:,;~/<>≤≥×*^\"“?]).)(?<![0-9%][ :]?.)(?=\p{Sc}?\.?[0-9])", "minus")
 _rules.constant(r"\+(?<=[0-9%]\+)", "plus")
 _rules.constant(r"\^(?<=[\w)]\^)(?=-?[0-9])", "to the power of")
 _rules.keep(r"no\.(?<=\b(?:sa(?:ys?|id|ying)|answer(?:ed| is| was)|voted?|[Yy]es or) no\.)")  # "I said no. 5 did too."
