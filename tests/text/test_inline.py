@@ -31,6 +31,7 @@ def written(read):
         ("Mail ann_lee@example.com", "Mail ann_lee@example.com"),
         ("snake_case and C# cost \\$5", "snake case and C# cost $5"),
         ("Hi 👩🏽‍🚀 ❤️ 🇫🇷 1️⃣", "Hi 1"),
+        ("# One {#one .plain}\n\n[next]: two.html#top\n\n```rust,ignore\ngo\n```\n# Two {-}", "One go Two"),
         ("| tea | 3 |", "tea, 3"),
         ("[a](<my file.md> 'Title') [https://a.org/b](https://a.org/b) ## Plan ##", "a a.org ## Plan"),
         ("Ha [laughter] ha [Sighs]", "Ha [laughing] ha [sigh]"),

@@ -65,12 +65,13 @@ _MARKDOWN_RULES = [
     _Rule("]", rf"\]\({_DESTINATION}{_TITLE}\)"),
     _Rule("]", r"\](?<=(?<![\w\]])\[(?![0-9]+\])[^\[\]]{1,400}\])\[[^\[\]]{0,80}\]"),
     # This defines such a name. Markdown would also take "[Anna]: Hello." for a definition, and lose its words.
-    _Rule("[", rf"\[[^\[\]^]{{1,80}}\]: <?(?:https?://|mailto:|[./#])\S++{_TITLE}"),
+    _Rule("[", rf"\[[^\[\]^]{{1,80}}\]: <?(?:(?:https?://|mailto:|[./#])\S++|\S+\.(?:html?|md)\b\S*+){_TITLE}"),
     _Rule("[", r"\[\^[^\s\[\]]{1,60}\]"),  # The mark of a footnote.
     _Rule("【", r"【\d{1,3}(?::\d{1,3})?†[^【】]{0,80}】"),  # OpenAI's models cite a source so.
     _Rule("[", r"(?<![^\n])\[[ xX]\] "),  # A check box.
     _Rule("\\", r"\\(?=[*_#\[\]()`~.!$|<>+\n-]| \w+ )"),  # An escape. A word in angle brackets has lost those by now.
     _Rule("#", r"(?<= )#++(?=\n)"),  # The end of a heading.
+    _Rule("{", r"(?<= )\{(?:-|[#.][a-z][^{}]{0,200})\}(?=\n)"),  # A heading's attributes, as in "{#intro}".
 ]
 _PLAIN_TEXT_RULES = [
     # Phonemes in square brackets are a pronunciation hint.
@@ -122,7 +123,7 @@ def _by_mark(rules: list[_Rule]) -> dict[str, list[_Rule]]:
 
 _WITH_MARKDOWN = _by_mark(_MARKDOWN_RULES + _PLAIN_TEXT_RULES)
 _WITHOUT_MARKDOWN = _by_mark(_PLAIN_TEXT_RULES)
-_MARK = regex.compile(r"[$\[\]【\\#<*`~_|]|!(?=\[|\Z)|h(?<![A-Za-z]h)(?=ttp|t{0,2}\Z)")
+_MARK = regex.compile(r"[$\[\]【\\#<*`~_|{]|!(?=\[|\Z)|h(?<![A-Za-z]h)(?=ttp|t{0,2}\Z)")
 _ONLY_EMPHASIS = regex.compile(r"[*_`~]+\s*")
 
 

@@ -19,7 +19,7 @@ _NEWLINE = regex.compile(r"\r\n?|[\x0b\x0c\x85\u2028\u2029]")
 _HEAD = regex.compile(rf"[^\p{{L}}\n]*?(?:{UNSPACED}|\p{{L}}(?:(?!{UNSPACED})\S)*(?=\s|{UNSPACED}))|.*(?=\n)")
 _MARKER = regex.compile(
     r"(?P<indent>\s*)(?:>\s?)*\s*"
-    r"(?:(?P<fence>(?:```|~~~)[\w+#-]*$)|(?P<heading>#{1,6}\s+)|(?P<bullet>[-*+•◦▪]\s+)"
+    r"(?:(?P<fence>(?:```|~~~)[\w+#,{}-]*$)|(?P<heading>#{1,6}\s+)|(?P<bullet>[-*+•◦▪]\s+)"
     r"|(?=(?P<numbered>\d{1,3}(?:[.)]\s|、)))|(?=(?P<row>\|)))?"
 )
 _FOOTNOTE = regex.compile(r" {0,3}\[\^[^\s\[\]]{1,60}\]:")
