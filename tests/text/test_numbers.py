@@ -244,6 +244,7 @@ def test_a_few_english_words_alone_are_english(say, text):
         ("Das ist ein langer deutscher Satz.", "Total: 45", "Total: 45"),
         ("Here is what I found for you.", "Buenos Aires, 3 nights", "Buenos Aires, three nights"),
         ("Here is what I found for you.", "Beijing (北京) 8", "Beijing (北京) eight"),
+        ("Here is what I found for you.", "Il a 25 ans.", "Il a 25 ans."),
         ("Here is what I found for you.", "Die Lieferung kommt in 3 Tagen.", "Die Lieferung kommt in 3 Tagen."),
     ],
 )

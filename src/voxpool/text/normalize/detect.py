@@ -78,16 +78,14 @@ def _contradicts(text: str, code: str) -> bool:
 
 def _detect_language(text: str, everything: str) -> str | None:
     """Return "en", "zh" or None. A sentence goes by itself, and a fragment by `everything`, the text around it."""
-    is_sentence = _writing_system(text, _SENTENCE_WORDS)
-    writing_system = is_sentence or _writing_system_around(everything)
+    writing_system = _writing_system(text, _SENTENCE_WORDS) or _writing_system_around(everything)
     if writing_system == "han":
         return None if _is_japanese(text) or _is_japanese(everything) else "zh"
     if writing_system == "other":
         return None
     num_words, lead = _lead_over_english(text)
-    if everything != text and (
-        not is_sentence or num_words < _SENTENCE_WORDS or _SURELY_ENGLISH < lead < _SURELY_OTHER
-    ):
+    is_fragment = num_words < _SENTENCE_WORDS or not _count_plain_words(text)
+    if everything != text and (is_fragment or _SURELY_ENGLISH < lead < _SURELY_OTHER):
         text = everything
         num_words, lead = _lead_over_english(text)
     words = _LATIN_WORD.findall(text)
@@ -112,9 +110,8 @@ def _writing_system(text: str, min_words: int = 1) -> WritingSystem | None:
 
     Names such as "Apple iPhone Pro" stay in Latin letters in every language, so they alone make no sentence.
     """
-    words = [word for word in _LATIN_WORD.findall(text) if len(word) > 1]  # Any language writes x and A.
-    num_latin = len(words)
-    num_plain = len([word for word in words if word.islower() and word not in _IN_TITLES])
+    num_latin = len([word for word in _LATIN_WORD.findall(text) if len(word) > 1])  # Any language writes x and A.
+    num_plain = _count_plain_words(text)
     num_han = len(_HAN.findall(text))
     num_other = len(_OTHER_WORD.findall(text))
     if num_other >= max(min_words, num_plain, num_han / 8):  # Japanese is kana among Han characters.
@@ -124,6 +121,11 @@ def _writing_system(text: str, min_words: int = 1) -> WritingSystem | None:
     if 2 * num_han >= num_plain and _COUNTED_IN_HAN.search(text):
         return "han"
     return "latin" if num_latin >= min_words and (num_plain or min_words == 1) else None
+
+
+def _count_plain_words(text: str) -> int:
+    """Count the Latin words that are no part of a name or a title."""
+    return sum(len(word) > 1 and word.islower() and word not in _IN_TITLES for word in _LATIN_WORD.findall(text))
 
 
 def _is_japanese(text: str) -> bool:
