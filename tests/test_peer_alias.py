@@ -52,7 +52,9 @@ def test_a_blocking_program_with_a_stored_prompt_from_several_threads(engine):
     prompt_id = engine.add_prompt((SPEECH / "man.wav").read_bytes(), "wav", (SPEECH / "man.txt").read_text())
     with ThreadPoolExecutor(3) as threads:
         takes = list(
-            threads.map(lambda text: list(engine.generate(target_text=text, prompt_id=prompt_id)), ["Yes."] * 3)
+            threads.map(
+                lambda seed: list(engine.generate(target_text="Yes.", prompt_id=prompt_id, seed=seed)), range(3)
+            )
         )
     assert all(take and all(chunk.dtype == np.float32 and chunk.ndim == 1 for chunk in take) for take in takes)
     engine.remove_prompt(prompt_id)

@@ -71,7 +71,7 @@ async def test_cancelling_at_any_moment_frees_everything_and_changes_nothing(end
 
 @on_the_module_loop
 async def test_dropping_a_stream_cancels_it(endless):
-    stream = endless.generate("x" * 40, split=False)
+    stream = endless.generate("x" * 200, split=False)  # It is so long that it pauses for its reader, and cannot end.
     await anext(stream)
     await workers_when(endless, lambda workers: workers[0]["running"])
     del stream
@@ -170,7 +170,7 @@ async def test_a_seed_gives_the_same_audio_on_any_worker_and_is_reported(pair):
 @on_the_module_loop
 async def test_requests_go_to_the_least_loaded_worker_or_the_one_that_holds_their_voice(pair):
     reference = np.random.default_rng(0).normal(size=(20 * 4, 16)).astype("f4").tobytes()
-    blocker = pair.generate(SENTENCES[0] * 4, split=False)
+    blocker = pair.generate(SENTENCES[0] * 4, seed=0, split=False)
     await anext(blocker)
     await collect(pair.generate(TEXT, ref_audio_latents=reference, max_generate_length=1, split=False))
     await blocker.aclose()
@@ -242,7 +242,8 @@ async def test_adapters_come_and_go_on_every_worker_while_requests_run(pair, tin
 @on_the_module_loop
 async def test_of_two_registrations_of_one_name_at_once_only_one_succeeds(pair, tmp_path):
     rivals = (pair.register_lora("rival", write_adapter(tmp_path / str(seed), seed=seed)) for seed in range(2))
-    won, lost = await asyncio.gather(*rivals, return_exceptions=True)
+    results = await asyncio.gather(*rivals, return_exceptions=True)
+    won, lost = sorted(results, key=lambda result: isinstance(result, Exception))  # Either file may be read first.
     assert won == await pair.unregister_lora("rival") and "already registered" in str(lost)
 
 
@@ -287,7 +288,8 @@ wav = open({str(SPEECH / "woman.wav")!r}, "rb").read()
 soundfile.write(mp3 := io.BytesIO(), *soundfile.read(io.BytesIO(wav)), format="MP3")
 with VoxCPM.from_pretrained(devices=["cpu"]) as server:
     for clip in (wav, mp3.getvalue()):
-        assert list(server.generate("Hi.", ref_audio_latents=server.encode_latents(clip, "wav", role="reference")))
+        reference = server.encode_latents(clip, "wav", role="reference")
+        assert list(server.generate("Hi.", ref_audio_latents=reference, seed=0))
 assert "torch" not in sys.modules
 """
     (tmp_path / "script.py").write_text(script)

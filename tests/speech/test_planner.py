@@ -46,12 +46,16 @@ async def settle(backend):
             await asyncio.sleep(0)
 
 
+def planners():
+    return {each for each in gc.get_objects() if type(each) is Planner}
+
+
 async def read_all(stream):
     async for _ in stream:
         pass
 
 
-async def test_look_ahead_waits_for_the_first_audio_and_keeps_to_its_window(scripted):
+async def test_look_ahead_waits_for_the_first_audio_and_keeps_to_its_window(scripted, clock):
     async with scripted(on_cpu=False) as (model, backend):
         backend.seconds = lambda stream: None
         reading = asyncio.ensure_future(read_all(model.generate(lines(60), **REFERENCE)))
@@ -221,12 +225,13 @@ async def test_a_request_leaves_nothing_for_the_garbage_collector(scripted, opti
     """Under load, requests that stay in reference cycles bring on full collections, which hold every stream up."""
     async with scripted() as (model, _):
         gc.collect()
+        of_other_tests = planners()
         gc.disable()
         try:
             async with aclosing(model.generate(lines(3), **options)) as stream:
                 await (read_all(stream) if is_read_whole else anext(stream))
             for _ in range(20):
                 await asyncio.sleep(0)
-            assert not [each for each in gc.get_objects() if type(each) is Planner]
+            assert planners() <= of_other_tests
         finally:
             gc.enable()

@@ -60,7 +60,7 @@ async def test_closing_a_stream_leaves_nothing_that_could_start_another_segment(
         await anext(stream)
         await until(lambda: len(backend.streams) == 25)
         await stream.aclose()
-        await until(lambda: asyncio.all_tasks() == tasks)
+        await until(lambda: asyncio.all_tasks() <= tasks)
         assert [await each.read() for each in backend.streams[1:]] == [[]] * 24, "each has been cancelled"
 
 

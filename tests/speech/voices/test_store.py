@@ -3,6 +3,7 @@ import subprocess
 import sys
 import zipfile
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -125,7 +126,8 @@ def test_any_voice_comes_back_as_saved_or_its_name_is_refused(tmp_path_factory, 
 
 def test_any_damage_gives_the_same_voice_or_a_refusal(tmp_path):
     store = VoiceStore(tmp_path)
-    store.save("narrator", VOICE)
+    with mock.patch("time.localtime", return_value=(2026, 1, 1, 0, 0, 0)):  # A ZIP file holds the time of its making.
+        store.save("narrator", VOICE)
     whole = (tmp_path / "narrator.voice").read_bytes()
 
     @settings(max_examples=500, derandomize=True, deadline=None)

@@ -149,14 +149,16 @@ def test_an_adapter_follows_the_rescaling_of_float16(tmp_path):
 
 def test_the_official_trainers_tensors_give_the_official_result(tiny, tmp_path):
     settings = official.voxcpm2.LoRAConfig(enable_lm=True, enable_dit=True, enable_proj=True, r=4, alpha=12)
-    model = official.load_official(tiny("2"), tmp_path / "model", lora_config=settings)
+    folder = tiny("2")
+    torch.manual_seed(0)  # The official model draws its lora_A as it is built.
+    model = official.load_official(folder, tmp_path / "model", lora_config=settings)
     for name, parameter in model.named_parameters():
         if name.endswith("lora_B"):
             parameter.data.normal_(0, 0.05)
     save_file(model.get_lora_state_dict(), tmp_path / "lora_weights.safetensors")
     (tmp_path / "lora_config.json").write_text(json.dumps({"lora_config": settings.model_dump()}))
     latents, audio = official.generate(model, TEXT, None, noise_key(0), 5)
-    engine = LocalEngine(tiny("2"), lora_config=LoRAConfig(enable_proj=True))
+    engine = LocalEngine(folder, lora_config=LoRAConfig(enable_proj=True))
     engine.load_adapter(0, tmp_path)
     (take,) = engine.run([engine.request(TEXT, 0, 5)], adapters=[0])
     assert relative_error(take.latents, latents.ravel()) < 1e-3 and relative_error(take.audio, audio) < 1e-3

@@ -29,9 +29,13 @@ import voxpool.worker.ops.cpu_int8
 """
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(params=["unsigned", "this CPU's choice"])
 def signed(request):
-    torch.manual_seed(0)
     return request.param != "unsigned" and signed_weights_are_exact()
 
 

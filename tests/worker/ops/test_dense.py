@@ -11,6 +11,7 @@ pytestmark = pytest.mark.model
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-3)])
 @torch.inference_mode()
 def test_the_cpus_product_for_full_size_weights(rows, dtype, tolerance):
+    torch.manual_seed(0)
     x = torch.randn(rows, 2048, dtype=dtype)[:, ::2]
     weight = torch.randn(2560, 1024, dtype=dtype)
     bias = torch.randn(2560, dtype=dtype)
