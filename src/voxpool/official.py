@@ -12,6 +12,7 @@ import numpy as np
 
 from voxpool.api import Speech, SyncVoxCPM
 from voxpool.audio import Samples
+from voxpool.checkpoint.adapter import fitting_config, read_adapter, tensor_shapes
 from voxpool.checkpoint.files import download, local_folder
 from voxpool.config import EngineConfig, LoRAConfig
 from voxpool.errors import InvalidRequestError
@@ -50,13 +51,16 @@ class VoxCPM:
 
         Denoising needs no model, so `zipenhancer_model_path` and `enable_denoiser` are ignored.
         """
-        if lora_config is not None or lora_weights_path is not None:
+        if lora_config is not None:
             given = {name: getattr(lora_config, name) for name in LoRAConfig.model_fields if hasattr(lora_config, name)}
             rank = getattr(lora_config, "r", LoRAConfig().max_lora_rank)
             settings["lora_config"] = LoRAConfig.model_validate({"max_lora_rank": rank} | given)
+        elif lora_weights_path is not None:
+            settings["lora_config"] = _room_for(lora_weights_path)
         settings = {"devices": device, "enforce_eager": not optimize, "max_num_seqs": _MAX_NUM_SEQS} | settings
         self._steps = settings.get("inference_timesteps", EngineConfig().inference_timesteps)
         self._alpha: float | None = getattr(lora_config, "alpha", None)
+        self._takes_adapters = "lora_config" in settings
         self._adapter: str | None = None
         self._adapter_is_on = True
         self.engine = SyncVoxCPM(voxcpm_model_path, **settings)
@@ -96,21 +100,24 @@ class VoxCPM:
 
     @property
     def lora_enabled(self) -> bool:
-        """True if an adapter is loaded, even while `set_lora_enabled` has switched it off."""
-        return self._adapter is not None
+        """True if the model was started with `lora_config` or `lora_weights_path`, and so can load an adapter."""
+        return self._takes_adapters
 
     def load_lora(self, lora_weights_path: File) -> tuple[list[str], list[str]]:
-        """Load an adapter in place of any other. It is loaded whole or refused, so both lists of names are empty.
+        """Load an adapter in place of any other. Return the names of the tensors that were loaded, and of the skipped.
 
+        It is loaded whole or refused, so none is skipped. A .ckpt file's own name stands for those of its tensors.
         Its strength is that of the lora_config.json beside it, or else that of the `lora_config` given at the start.
         """
         path = Path(lora_weights_path)
         has_own_alpha = ((path if path.is_dir() else path.parent) / "lora_config.json").exists()
+        alpha = None if has_own_alpha else self._alpha
+        files = read_adapter(path, alpha)
         name = uuid.uuid4().hex
-        self.engine.register_lora(name, path, alpha=None if has_own_alpha else self._alpha)
+        self.engine.register_lora(name, path, alpha=alpha)
         self.unload_lora()
         self._adapter = name
-        return [], []
+        return sorted(tensor_shapes(files) or [files.file_name]), []
 
     def unload_lora(self) -> None:
         """Remove the adapter, if one is loaded."""
@@ -194,3 +201,12 @@ class VoxCPM:
         if denoise:
             audio = denoise_file(audio, self.engine.get_model_info()["encoder_sample_rate"])
         return self.engine.encode_latents(audio, role=role)
+
+
+def _room_for(adapter: File) -> LoRAConfig:
+    """Return settings with room for an adapter, and for any of the usual size that may be loaded in its place."""
+    room = fitting_config(read_adapter(adapter))
+    usual = LoRAConfig()
+    room.max_lora_rank = max(room.max_lora_rank, usual.max_lora_rank)
+    room.target_modules_lm = room.target_modules_dit = sorted({*room.target_modules_lm, *usual.target_modules_lm})
+    return room

@@ -5,9 +5,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.support import official
-from tests.support.checkpoints import write_adapter
+from tests.support.checkpoints import MLP, write_adapter
+from tests.support.commands import fake  # noqa: F401
 from tests.support.engine import relative_error
 from tests.support.speaking import clip
 from voxpool import CheckpointError, LoRAConfig
@@ -65,7 +67,9 @@ def test_an_adapter_is_loaded_switched_and_unloaded(ours, tmp_path):
         return ours.generate("Hello.", seed=1, max_len=2).tobytes()
 
     base = speak()
-    ours.load_lora(adapter := write_adapter(tmp_path / "adapter"))
+    assert ours.lora_enabled
+    loaded, skipped = ours.load_lora(adapter := write_adapter(tmp_path / "adapter"))
+    assert (loaded, skipped) == (sorted(load_file(adapter / "lora_weights.safetensors")), [])
     assert speak() != base
     ours.set_lora_enabled(False)
     assert speak() == base
@@ -75,6 +79,17 @@ def test_an_adapter_is_loaded_switched_and_unloaded(ours, tmp_path):
     (adapter / "lora_config.json").unlink()
     with pytest.raises(CheckpointError, match=r"lora_config\.json"):
         ours.load_lora(adapter)
+
+
+@pytest.mark.parametrize("rank", [8, 64])
+def test_an_adapter_that_is_given_alone_gets_room_and_so_does_a_usual_one(request, tmp_path, rank):
+    backend = request.getfixturevalue("fake")
+    VoxCPM.from_pretrained(
+        "demo", lora_weights_path=write_adapter(tmp_path / "a", rank=rank, modules=MLP)
+    ).engine.stop()
+    room = backend.configs[0].lora_config
+    assert room.max_lora_rank == max(rank, 32)
+    assert room.targets("base_lm.layers.0.mlp.up_proj") and room.targets("base_lm.layers.0.self_attn.q_proj")
 
 
 @pytest.mark.parametrize(

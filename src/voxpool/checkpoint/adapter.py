@@ -54,16 +54,23 @@ def fitting_config(files: AdapterFiles) -> LoRAConfig:
     """
     rank = _PICKLE_RANK
     modules = LINEAR_MODULES
-    if files.file_name.endswith(".safetensors"):
-        try:
-            shapes = {name: tensor["shape"] for name, tensor in safetensors.deserialize(files.weights)}
-        except safetensors.SafetensorError as error:
-            raise CheckpointError(f"The adapter {files.file_name} cannot be read: {error}.") from None
+    shapes = tensor_shapes(files)
+    if shapes is not None:
         ranks = [min(shape, default=1) for shape in shapes.values()]
         rank = min(_MOST_RANK, max([1, *ranks]))
         named = {part for name in shapes for part in name.split(".")}
         modules = [module for module in LINEAR_MODULES if module in named]
     return LoRAConfig(enable_proj=True, max_lora_rank=rank, target_modules_lm=modules, target_modules_dit=modules)
+
+
+def tensor_shapes(files: AdapterFiles) -> dict[str, list[int]] | None:
+    """Return the shape of each of an adapter's tensors by its name, or None for a .ckpt file, which needs torch."""
+    if not files.file_name.endswith(".safetensors"):
+        return None
+    try:
+        return {name: tensor["shape"] for name, tensor in safetensors.deserialize(files.weights)}
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"The adapter {files.file_name} cannot be read: {error}.") from None
 
 
 def _find_weights(path: Path) -> Path:
