@@ -195,6 +195,14 @@ def test_a_row_is_spoken_as_it_was_written_or_refused_by_its_line(run, fake, tab
     assert not any(text.lstrip().startswith("(do") for text in fake.texts())
 
 
+@pytest.mark.parametrize("flags", [["a.xlsx"], ["a.xlsx", "--encoding", "cp1252"], ["jobs.csv", "--lexicon", "a.xlsx"]])
+def test_a_spreadsheet_is_refused_with_the_advice_to_save_it_as_csv(run, flags):
+    write("text\nHello.")
+    write("PK\x03\x04", "a.xlsx")
+    code, _, messages = run("batch", *flags, "-o", "out")
+    assert code == 1 and "Save it as CSV" in messages
+
+
 def test_a_bad_flag_is_one_error_and_not_one_for_each_row(run):
     write("text\nOne.\nTwo.\n")
     for flags in (("--voice", "nobody"), ("--format", "mp9"), ("--loudness", 3)):

@@ -11,11 +11,13 @@ from voxpool.errors import InvalidRequestError
 
 logger = logging.getLogger("voxpool")
 
+AS_A_TABLE = 'CSV, which spreadsheets call "CSV UTF-8"'
+
 _DOCUMENTS = {
     b"%PDF-": "a PDF",
-    b"PK\x03\x04": "a Word document or another ZIP file",
+    b"PK\x03\x04": "a document, a spreadsheet or another ZIP file",
     b"{\\rtf": "an RTF document",
-    b"\xd0\xcf\x11\xe0": "a Word document",
+    b"\xd0\xcf\x11\xe0": "an old Word or Excel file",
     b"\x1f\x8b": "a gzip file",
 }
 _PADDING = "\0\x1a"  # Old programs end a file with these.
@@ -34,20 +36,20 @@ _MIN_CONFIDENCE = 0.25
 _MIN_LEAD = 0.01
 
 
-def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
+def decode_text(data: bytes, name: str, encoding: str | None = None, *, save_as: str = "plain text") -> str:
     """Decode a file in the encoding that is named, or else in the one that its bytes suggest.
 
     It drops a byte order mark, and logs a warning if it guessed a code page. A file that is not plain text, is garbled
-    or leaves its encoding in doubt is refused, under its `name`.
+    or leaves its encoding in doubt is refused, under its `name`. `save_as` is the format that is then advised.
     """
+    for magic, kind in _DOCUMENTS.items():
+        if data.removeprefix(codecs.BOM_UTF8).startswith(magic):
+            raise InvalidRequestError(f"{name} is {kind}, which cannot be read. Save it as {save_as}.")
     if encoding is not None:
         # A work folder remembers the name, and an editor may have saved the file as UTF-8 since.
         if not data.isascii() and _count_stray_bytes(data) == 0 and not encoding.lower().startswith("utf"):
             raise InvalidRequestError(f"{name} is UTF-8, and {encoding} would garble it. Pass --encoding utf-8.")
         return _decode_as(data, name, encoding)
-    for magic, kind in _DOCUMENTS.items():
-        if data.startswith(magic):
-            raise InvalidRequestError(f"{name} is {kind}, not plain text. Save it as a .txt or .md file.")
     encoding = _find_encoding(data, name)
     text = _decode_as(data, name, encoding)
     garbled = _MOJIBAKE.search(text)

@@ -7,7 +7,7 @@ import regex
 
 from voxpool.errors import InvalidRequestError
 from voxpool.text.characters import COLOUR_CODE
-from voxpool.text.files import decode_text
+from voxpool.text.files import AS_A_TABLE, decode_text
 from voxpool.text.lexicon import MAX_ENTRIES, checked_entry
 from voxpool.text.tables import Row, find_formula_error, read_table
 
@@ -68,7 +68,7 @@ def _read_text(path: Path) -> str:
         raise InvalidRequestError(f"Cannot read the lexicon {path}: {error.strerror}.") from None
     if len(data) > _MAX_BYTES:
         raise InvalidRequestError(f"The lexicon {path} is larger than the limit of {_MAX_BYTES >> 20} MiB.")
-    text = decode_text(data, str(path))
+    text = decode_text(data, str(path), save_as=AS_A_TABLE)
     if regex.match(r'\s*(?:[{\[]\s*["{]|<\?xml|<lexicon)', text):
         raise InvalidRequestError(f"The lexicon {path} is JSON or XML. Save it as a CSV file of two columns.")
     return str(COLOUR_CODE.sub("", text))

@@ -1,4 +1,4 @@
-"""What `read_book` does with any format: it joins files, chooses chapters and refuses subtitles."""
+"""What `read_book` does with any format: it joins files, chooses chapters and refuses other formats."""
 
 from pathlib import Path
 
@@ -17,6 +17,32 @@ BOOKS = Path(__file__).parents[2] / "data" / "books"
 def test_subtitles_are_refused(read, text, name):
     with pytest.raises(InvalidRequestError, match=f"{name} is a subtitle file"):
         read(text, name)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "kind"),
+    [
+        ("<FictionBook><genre>sf</genre></FictionBook>", "a.FB2", "a .fb2 file"),
+        (b"Ferry\0\0BOOKMOBI", "a.mobi", "a .mobi file"),
+        ("\\chapter{Dawn} Go.", "a.tex", "a .tex file"),
+        ("% Draft\r\n\\documentclass{book}", "a", "LaTeX"),
+        ('[\n  {"text": "Go."}\n]', "a.txt", "JSON"),
+        ('<?xml version="1.0"?><TEI><speaker>Ann</speaker></TEI>', "a", "XML"),
+        ("<book><para>Go.</para></book>", "a.xml", "XML"),
+        ("\ufeff{\\rtf1 Go.}", "a.rtf", "an RTF document"),
+        (b"PK\x03\x04", "a.odt", "a document, .*"),
+    ],
+)
+@pytest.mark.parametrize("encoding", [None, "utf-8"])
+def test_a_format_that_has_no_reader_is_refused(tmp_path, content, name, kind, encoding):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    with pytest.raises(InvalidRequestError, match=f"{name} is {kind}, which cannot be read. Save it as EPUB"):
+        read_book(tmp_path / name, encoding=encoding)
+
+
+@pytest.mark.parametrize("root", ["speak", "html"])
+def test_ssml_and_xhtml_are_read_from_an_xml_file(read, root):
+    assert read(f'<?xml version="1.0"?>\n<!-- Draft -->\n<{root}>Go.</{root}>', "a.xml").chapters[0].text == "Go."
 
 
 def test_several_files_are_one_book(tmp_path, heard):

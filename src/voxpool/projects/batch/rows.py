@@ -17,6 +17,7 @@ from voxpool.errors import InvalidRequestError
 from voxpool.projects.batch.jobs import Job
 from voxpool.projects.source import read_text
 from voxpool.text import tables
+from voxpool.text.files import AS_A_TABLE
 
 logger = logging.getLogger("voxpool.projects")
 
@@ -51,7 +52,7 @@ def read_rows(path: Path, encoding: str | None = None) -> list[Row]:
     A bad row gets a `fault`, and a bad header or an empty file is refused. Columns that are not options are dropped,
     with a warning.
     """
-    text, name = read_text(path, encoding)
+    text, name = read_text(path, encoding, AS_A_TABLE)
     if name.lower().endswith((".jsonl", ".ndjson", ".json")) or text.lstrip().startswith("{"):
         rows = _read_json_lines(text, name)
     else:

@@ -42,7 +42,7 @@ class Cue:
 
 def read_cues(path: Path, encoding: str | None = None) -> list[Cue]:
     """Return the cues of a file in the order of their times. A broken time is an error that names its line."""
-    text, name = read_text(path, encoding)
+    text, name = read_text(path, encoding, "SRT, WebVTT or ASS")
     if _OTHER_FORMAT.match(text):
         raise InvalidRequestError(f"{name} is not SRT, WebVTT or ASS. Save it as one of those.")
     lines = [line.replace("\ufeff", "").strip() for line in io.StringIO(text, newline=None)]

@@ -26,6 +26,12 @@ from voxpool.text.files import decode_text
 
 MAX_TEXT_BYTES = 1 << 27
 
+_FORMATS = "EPUB, DOCX, HTML, Markdown or plain text"
+_OTHER_SUFFIXES = ".azw .azw3 .fb2 .json .jsonl .kfx .mht .mhtml .mobi .tex".split()
+_OTHER_MARKUP = regex.compile(
+    r"""(?P<XML>\s*+<\?xml\b)|(?P<JSON>[\s\[]*+\{\s*+"[^"\n]*+"\s*:)|(?P<LaTeX>(?:\s|%.*+)*+\\documentclass\b)"""
+)
+_SSML = regex.compile(r"(?s)\s*+(?:<!--.{0,2000}?-->\s*+|<[?!][^<>]*+>\s*+){0,8}+<speak\b")
 _HTML = regex.compile(r"(?is)\s*(?:<\?xml[^<>]*>\s*)?(?:<!--.{0,2000}?-->\s*){0,8}<(?:!doctype html|html\b)")
 _SUBTITLES = regex.compile(r"\s*(?:WEBVTT\b|\[Script Info\]|\d+\s+\d+:\d\d:\d\d[,.]\d+ *-->)")
 _CHAPTER_RANGE = regex.compile(r"\s*(?P<first>[0-9]{1,9})\s*(?:(?P<dash>[-–])\s*(?P<last>[0-9]{1,9})?\s*)?")
@@ -78,7 +84,7 @@ def _read_path(path: Path, encoding: str | None) -> Book:
 
 
 def _read_file(file: IO[bytes], name: str, encoding: str | None) -> Document:
-    """Read a file in the format that its content shows, or else the extension of `name`. Refuse subtitles."""
+    """Read a file in the format that its content shows, or else the extension of `name`. Refuse other formats."""
     suffix = PurePath(name).suffix.lower()
     if not file.seekable():
         file = io.BytesIO(read_all(file, name))
@@ -87,10 +93,22 @@ def _read_file(file: IO[bytes], name: str, encoding: str | None) -> Document:
         return read_docx(file, name, MAX_TEXT_BYTES)
     if EPUB_CONTAINER in members or suffix == ".epub":
         return read_epub(file, name, MAX_TEXT_BYTES, encoding)
-    text = decode_text(read_all(file, name), name, encoding)
+    if suffix in _OTHER_SUFFIXES:
+        raise _other_format(name, f"a {suffix} file")
+    text = decode_text(read_all(file, name), name, encoding, save_as=_FORMATS)
     if suffix in (".srt", ".vtt", ".ass", ".ssa", ".sbv") or _SUBTITLES.match(text):
         raise InvalidRequestError(f"{name} is a subtitle file, whose time codes would be spoken. Use voxpool dub.")
-    return read_html(text) if suffix in (".html", ".htm", ".xhtml") or _HTML.match(text) else read_plain(text)
+    if suffix in (".html", ".htm", ".xhtml") or _HTML.match(text):
+        return read_html(text)
+    markup = _OTHER_MARKUP.match(text)
+    if (markup or suffix == ".xml") and not _SSML.match(text):
+        raise _other_format(name, markup.lastgroup if markup else "XML")
+    return read_plain(text)
+
+
+def _other_format(name: str, kind: str) -> InvalidRequestError:
+    """Return the error for a file that has no reader here, and whose markup would be spoken."""
+    return InvalidRequestError(f"{name} is {kind}, which cannot be read. Save it as {_FORMATS}.")
 
 
 def _join_books(books: list[tuple[str, Book]]) -> Book:
