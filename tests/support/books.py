@@ -58,8 +58,8 @@ def paragraph(runs, style=None):
     return f"<w:p>{properties}{runs}</w:p>"
 
 
-def write_docx(path, body, footnote=""):
-    styles = "".join(
+def write_docx(path, body, footnote="", styles=""):
+    styles += "".join(
         f'<w:style w:type="paragraph" w:styleId="{key}"><w:name w:val="{name}"/></w:style>'
         for key, name in (("Heading1", "heading 1"), ("TOC1", "toc 1"))
     )

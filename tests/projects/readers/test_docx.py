@@ -60,3 +60,43 @@ def test_a_table_of_contents_that_word_made_is_one_part_and_ends_with_its_entrie
     book = read(data, "a.docx")
     assert [chapter.text for chapter in book.chapters] == ["For my mother", "Dawn\nGo."]
     assert book.omissions == ["the table of contents (chapter 1)"]
+
+
+def style(key, name, based_on="", level=None):
+    outline = "" if level is None else f'<w:pPr><w:outlineLvl w:val="{level}"/></w:pPr>'
+    content = f'<w:name w:val="{name}"/><w:basedOn w:val="{based_on}"/>{outline}'
+    return f'<w:style w:type="paragraph" w:styleId="{key}">{content}</w:style>'
+
+
+def titles(read, paragraphs, styles):
+    body = "".join(paragraph(text if "<" in text else run(text), key) for text, key in paragraphs)
+    book = read(write_docx(io.BytesIO(), body, styles=styles).getvalue(), "a.docx")
+    return [chapter.title for chapter in book.chapters]
+
+
+@pytest.mark.parametrize(
+    ("key", "styles"),
+    [
+        ("berschrift1", style("berschrift1", "heading 1")),
+        ("1", style("1", "heading 1")),
+        ("a", style("a", "Kapitel", level=0)),
+        ("a", style("a", "Fancy", "b") + style("b", "Plain", "Heading1")),
+    ],
+    ids=["German", "Chinese", "outline level", "based on a heading"],
+)
+def test_any_style_of_heading_starts_chapters(read, key, styles):
+    styles += style("s", "Scene", key, level=1) + style("t", "Text", key, level=9) + style("loop", "Loop", "loop")
+    paragraphs = [("Dawn", key), ("Go.", "loop"), ("Noon", "s"), ("Eat.", None), ("Rest.", "t"), ("Wait.", None)]
+    assert titles(read, [*paragraphs, ("Dusk", key), ("Stop.", None)], styles) == ["Dawn", "Dusk"]
+
+
+def test_a_paragraphs_own_outline_level_starts_a_chapter_unless_it_is_prose(read):
+    outline = '<w:pPr><w:outlineLvl w:val="0"/></w:pPr>'
+    texts = [outline + run("Dawn"), "Go.", outline + run("It went on. " * 10), "Wait.", outline + run("Dusk"), "Stop."]
+    assert titles(read, [(text, None) for text in texts], "") == ["Dawn", "Dusk"]
+
+
+def test_a_title_page_with_outline_levels_does_not_hide_typed_chapters(read):
+    styles = style("t", "Title", level=0) + style("s", "Subtitle", level=1)
+    chapters = [(text, None) for text in ("Chapter 1", "Go.", "Chapter 2", "Stop.")]
+    assert titles(read, [("The Ferry", "t"), ("A tale", "s"), *chapters], styles)[-2:] == ["Chapter 1", "Chapter 2"]

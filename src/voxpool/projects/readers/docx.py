@@ -2,17 +2,25 @@
 
 import io
 import zipfile
-from typing import IO
+from typing import IO, Any
 
+import regex
 from lxml import etree
 
 from voxpool.projects.readers.archive import attribute, open_archive, words_of
 from voxpool.projects.readers.document import Document
+from voxpool.projects.readers.headings import LONGEST_HEADING
 from voxpool.projects.readers.html import read_html
 
 DOCX_BODY = "word/document.xml"
 _PROPERTIES = "docProps/core.xml"
+_STYLES = "word/styles.xml"
 _STYLE_MAP = """
+p.Outline0 => h2:fresh
+p.Outline1 => h3:fresh
+p.Outline2 => h4:fresh
+p.Outline3 => h5:fresh
+p.Outline4 => h6:fresh
 p[style-name^='toc'] => nav[role='doc-toc'] > p:fresh
 p[style-name^='index'] => nav[role='doc-index'] > p:fresh
 p[style-name='Title'] => h1:fresh
@@ -25,6 +33,9 @@ br[type='page'] => hr
 """
 # mammoth drops these with the words inside them: fields such as cross-references, ruby, and changes of direction.
 _WRAPPERS = ("{*}fldSimple", "{*}ruby", "{*}rubyBase", "{*}dir", "{*}bdo")
+_HEADING_STYLE = regex.compile(r"(?i)heading ([1-9])")  # Word gives its own styles English names in every language.
+_NO_CHAPTER_STYLE = regex.compile(r"(?i)toc|index|(?:sub)?title$")
+_MAX_BASE_STYLES = 20  # In a damaged file, a style can be based on itself.
 
 
 def read_docx(file: IO[bytes], name: str, max_bytes: int) -> Document:
@@ -32,12 +43,13 @@ def read_docx(file: IO[bytes], name: str, max_bytes: int) -> Document:
     import mammoth
 
     with open_archive(file, name, "a Word document", max_bytes) as archive:
+        styles = archive.xml(_STYLES).findall("style") if archive.find(_STYLES) else []
         # mammoth unpacks without a limit, so it gets a copy with only the XML, which has been held to the limit here.
         copy = io.BytesIO()
         with zipfile.ZipFile(copy, "w") as members:
             for path in archive.paths:
                 if path == DOCX_BODY:
-                    members.writestr(path, _as_shown(archive.read(path)))
+                    members.writestr(path, _as_shown(archive.read(path), styles))
                 elif path.endswith((".xml", ".rels")):
                     members.writestr(path, archive.read(path))
         try:
@@ -56,8 +68,8 @@ def read_docx(file: IO[bytes], name: str, max_bytes: int) -> Document:
         return document
 
 
-def _as_shown(body: bytes) -> bytes:
-    """Return a document's XML without hidden text and `_WRAPPERS`, and with each drop capital before its word."""
+def _as_shown(body: bytes, styles: list[Any]) -> bytes:
+    """Return a document's XML without hidden text and `_WRAPPERS`, with its drop capitals joined and headings named."""
     root = etree.fromstring(body, etree.XMLParser(resolve_entities=False, no_network=True))
     etree.strip_elements(root, "{*}rt")
     etree.strip_tags(root, *_WRAPPERS)
@@ -70,4 +82,36 @@ def _as_shown(body: bytes) -> bytes:
         if attribute(frame, "dropCap") in ("drop", "margin") and following is not None:
             start = 0 if following.find("{*}pPr") is None else 1
             following[start:start] = initial.findall("{*}r")
+    _name_headings(root, {attribute(style, "styleId"): style for style in styles})
     return bytes(etree.tostring(root))
+
+
+def _name_headings(root: Any, styles: dict[str, Any]) -> None:
+    """Give each short paragraph of Word's outline the style of its level, since mammoth goes by names alone."""
+    for properties in root.findall(".//{*}p/{*}pPr"):
+        level = _outline_level(properties, styles)
+        if level in ("0", "1", "2", "3", "4") and len(words_of(properties.getparent())) <= LONGEST_HEADING:
+            namespace = properties.tag.removesuffix("pPr")
+            etree.strip_elements(properties, "{*}pStyle")
+            etree.SubElement(properties, f"{namespace}pStyle", {f"{namespace}val": f"Outline{level}"})
+
+
+def _outline_level(properties: Any, styles: dict[str, Any]) -> str:
+    """Return the outline level, from "0", that a paragraph has or inherits from its styles, or "" if it has none."""
+    level = _value(properties, "{*}outlineLvl")
+    style = styles.get(_value(properties, "{*}pStyle"))
+    for depth in range(_MAX_BASE_STYLES):
+        if style is None:
+            break
+        name = _value(style, "name")
+        if _NO_CHAPTER_STYLE.match(name):
+            return "" if depth == 0 else level
+        heading = _HEADING_STYLE.fullmatch(name)
+        level = level or (str(int(heading[1]) - 1) if heading else _value(style, "pPr/outlineLvl"))
+        style = styles.get(_value(style, "basedOn"))
+    return level
+
+
+def _value(element: Any, path: str) -> str:
+    """Return the value of one of an element's properties, or "" if it lacks that one."""
+    return next((attribute(found, "val") for found in element.iterfind(path)), "")
