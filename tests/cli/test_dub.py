@@ -124,13 +124,13 @@ def test_a_short_cue_is_read_in_the_language_of_the_others(run, fake, opening, s
         (["<v Anna>Hello.</v>\n<v.loud Mr Reed>Hi.", "Later."], ["Anna: Hello.", "Mr Reed: Hi.", "Later."]),
         (["[Anna] Hello.", "ANNA (V.O.):\nGo."], ["Anna: Hello.", "ANNA: Go."]),
         (["so<00:00:00.500><c> we</c>", "so we\nleft<00:00:02.500><c> early</c>"], ["so we", "left early"]),
-        (
-            ["so we", "so we", "so we\nleft early", "left early", "left early\nby car"],
-            ["so we", "left early", "by car"],
-        ),
         (["Go.", "Go.\nRun.", "Go.\nRun.\nHide.", "Run.\nHide.\nWait."], ["Go.", "Run.", "Hide.", "Wait."]),
         (["<u>We</u> left now.", "We <u>left</u> now.", "We left <u>now.</u>"], ["We left now."]),
         (["Go!", "Go!", "Go!"], ["Go!", "Go!", "Go!"]),
+        (["<u>Let</u> go.", "Let go.", "Let <u>go.</u>", "Let go."] * 2, ["Let go.", "Let go."]),
+        (["<u>Go</u> on.", "Go <u>on.</u>"] * 3 + ["<u>No.</u>"] * 2, ["Go on."] * 3 + ["No."] * 2),
+        (["Let <00:01.000>go.", "Let <00:03.000>go.", "No.", "No."], ["Let go.", "Let go.", "No.", "No."]),
+        (["Go.", "Go.\nNo.", "No.\nNo.", "No.\nNo.", "No.\nStop."], ["Go.", "No.", "No.", "No.", "Stop."]),
         (["天黑了", "我们走吧...", "还有3.5公里", "你去哪？"], ["天黑了", "我们走吧...", "还有3.5公里", "你去哪？"]),
         (["I was", "going to--", "Stop.", "It was—", "so late."], ["I was going to--", "Stop.", "It was— so late."]),
         (["-How long?\n-10 minutes."], ["How long?", "10 minutes."]),
@@ -142,6 +142,15 @@ def test_cues_become_sentences_with_their_speakers(run, texts, said):
     write_cues(*((2 * index, 2 * index + 2, text) for index, text in enumerate(texts)))
     shown = run("dub", "film.srt", "--show-text", "--speaker", "anna=nova")[1]
     assert [line.partition(" ")[2] for line in shown.splitlines()] == said
+
+
+def test_automatic_captions_in_srt_are_spoken_once_and_keep_a_line_that_is_said_twice(run):
+    lines = ["so we", "left early", "no", "no", "by car"]
+    cues = []
+    for second, (above, line) in enumerate(zip(["", *lines], lines, strict=False)):
+        cues += [(second, second + 0.99, f"{above}\n{line}".strip()), (second + 0.99, second + 1, line)]
+    write_cues(*cues)
+    assert [line.partition(" ")[2] for line in run("dub", "film.srt", "--show-text")[1].splitlines()] == lines
 
 
 def test_each_sentence_starts_at_its_cue_in_its_speakers_voice(run, fake):

@@ -95,10 +95,26 @@ def _without_repeats(cues: list[Cue]) -> Iterator[Cue]:
     pairs = list(zip([Cue(-1.0, -1.0, ""), *cues], cues, strict=False))
     num_scrolling = sum(1 for previous, cue in pairs if cue.text != previous.text and _count_scrolled(previous, cue))
     is_rolling = num_scrolling > len(cues) / 2 or any(_WORD_TIME.search(cue.text) for cue in cues)
+    shown: set[str] = set()  # The texts of the cues since the last one that was spoken, and of that one.
     for previous, cue in pairs:
-        if cue != previous:
-            num_scrolled = _count_scrolled(previous, cue) if is_rolling else 0
-            yield replace(cue, text="\n".join(cue.text.split("\n")[num_scrolled:]))
+        if cue == previous:
+            continue
+        num_scrolled = _count_scrolled(previous, cue) if is_rolling else 0
+        lines = cue.text.split("\n")[num_scrolled:] or _lines_said_again(previous, cue, shown)
+        if lines:
+            shown.clear()
+            yield replace(cue, text="\n".join(lines))
+        shown.add(cue.text)
+
+
+def _lines_said_again(previous: Cue, cue: Cue, shown: set[str]) -> list[str]:
+    """Return the lines that a cue with no new words truly repeats, as a chorus or a second "No." does."""
+    lines = cue.text.split("\n")
+    if cue.end - cue.start <= _MAX_SCROLL_GAP_SECONDS:  # Automatic captions flash each line as it scrolls.
+        return []
+    if cue.text in shown and _STYLING.search(cue.text):  # The highlight has come back to a word.
+        return lines
+    return lines[-1:] if cue.text == previous.text and len(set(lines)) == 1 else []
 
 
 def _count_scrolled(previous: Cue, cue: Cue) -> int:
@@ -106,7 +122,8 @@ def _count_scrolled(previous: Cue, cue: Cue) -> int:
     if cue.start > previous.end + _MAX_SCROLL_GAP_SECONDS:
         return 0
     before = _STYLING.sub("", previous.text).split("\n")
-    lines = _STYLING.sub("", cue.text).split("\n")
+    # A line whose words have times is being said now, so it must not match.
+    lines = [line if _WORD_TIME.search(line) else _STYLING.sub("", line) for line in cue.text.split("\n")]
     return next((count for count in range(_MAX_SCROLLED_LINES, 0, -1) if lines[:count] == before[-count:]), 0)
 
 
