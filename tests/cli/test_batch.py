@@ -1,9 +1,11 @@
 """`voxpool batch`."""
 
+import asyncio
 import base64
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import soundfile
 
 from tests.support.listening import SENTENCES
 from tests.support.speaking import clip
+from voxpool.audio.track import Track
 from voxpool.system.files import lock_folder
 
 DATA = Path(__file__).parents[1] / "data"
@@ -101,6 +104,36 @@ def test_the_file_of_another_jobs_file_is_set_aside_and_not_overwritten(run, fak
     assert "'0001.wav'" in run("batch", "other.csv", "-o", "out")[2]
     assert Path("out/.voxpool-set-aside/0001.wav").read_bytes() == first
     assert [entry["text"] for entry in manifest()] == ["Other words."]
+
+
+@pytest.mark.parametrize(("is_in_place", "outcome"), [(True, "0 written, 1 already"), (False, "1 written, 0 already")])
+def test_an_interrupted_row_is_done_if_its_new_file_is_in_place(run, fake, monkeypatch, is_in_place, outcome):
+    finish = Track.finish
+
+    async def terminate(track):
+        if is_in_place:
+            await finish(track)
+        asyncio.get_running_loop().call_soon(sys.exit, 143)
+        await asyncio.Event().wait()
+
+    write("text\nHello.")
+    assert run(*BATCH)[0] == 0
+    write("text\nGood morning.")
+    with monkeypatch.context() as patch:
+        patch.setattr(Track, "finish", terminate)
+        assert run(*BATCH)[0] == 143
+    assert [entry["text"] for entry in manifest()] == ["Good morning." if is_in_place else "Hello."]
+    assert outcome in run(*BATCH)[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are not UTF-8")
+def test_names_that_are_not_utf8_serve_for_the_jobs_and_the_folder(run, fake):
+    name = os.fsdecode(b"caf\xe9")
+    write("text\nHello.", f"{name}.csv")
+    command = ("batch", f"{name}.csv", "-o", name, "--report", "report.json")
+    assert run(*command)[0] == 0
+    assert "1 already done" in run(*command)[2]
+    assert json.loads(Path("report.json").read_bytes())["segments"][0]["file"] == f"{name}/0001.wav"
 
 
 def test_a_second_batch_in_one_folder_is_refused(run, fake, folder):

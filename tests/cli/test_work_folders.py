@@ -318,3 +318,12 @@ def test_a_folder_of_version_2_opens_and_a_later_one_is_refused(run, old, fake, 
     assert code == 0 and "0 spoken, 2 from" in messages and soundfile.info("book.wav").samplerate == 16000
     (folder / "saved" / "work.json").write_text('{"version": 3}', "utf-8")
     assert "format version 3" in run(*old, "saved")[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are not UTF-8")
+def test_paths_that_are_not_utf8_are_remembered(run, fake):
+    name = os.fsdecode(b"caf\xe9")
+    command = ("say", "Hello.", "--work-dir", "parts", "-o", f"{name}.wav")
+    assert run(*command, "--subtitles", f"{name}.srt")[0] == 0
+    os.remove(f"{name}.srt")
+    assert "0 spoken" in run(*command)[2] and Path(f"{name}.srt").exists()

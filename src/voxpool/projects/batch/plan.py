@@ -41,6 +41,7 @@ class Plan:
         self.entries: list[Entry] = []
         self.pending: list[tuple[Job, Entry]] = []
         self._settings = settings
+        self._source = settings.source and _printable(settings.source)
         self._folder = folder
         self._earlier = earlier
         self._voices = VoiceStore(voices_folder(settings.config.voices_dir))
@@ -57,7 +58,7 @@ class Plan:
 
         Another jobs file may share the folder. If either has no name, it counts as the same if it shares a file.
         """
-        source = self._settings.source
+        source = self._source
         wanted = {entry.file for entry in self.entries}
         sharing = {entry.source for name, entry in self._earlier.items() if name in wanted}
 
@@ -71,7 +72,7 @@ class Plan:
 
         A row that the last run left in doubt is pending again.
         """
-        entry = Entry(row=row.number, id=_printable(fields["id"]), source=self._settings.source)
+        entry = Entry(row=row.number, id=_printable(fields["id"]), source=self._source)
         try:
             job = self._check(row, fields)
             entry = replace(entry, file=job.file_name(), text=job.text, hash=self._hash(job), weights=self._weights)

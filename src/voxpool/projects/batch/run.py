@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from voxpool.audio.encoder_pool import shared_pool
-from voxpool.audio.track import Track
+from voxpool.audio.track import Track, TrackOptions
 from voxpool.errors import VoxpoolError
 from voxpool.projects.batch.jobs import DEFAULT_FORMAT, Job
 from voxpool.projects.batch.manifest import Entry, Manifest
@@ -110,6 +110,8 @@ class Batch:
         path = self._folder / str(entry.file)
         options = job.track_options(DEFAULT_FORMAT)
         timeline = Timeline()
+        earlier_stamp = _stamp(path)
+        rate = engine.model.sample_rate
         try:
             request = SpeechRequest(
                 text=job.text,
@@ -118,13 +120,17 @@ class Batch:
                 lexicon=self._lexicon,
                 buffered=True,
             )
-            with Track(path, options, engine.model.sample_rate, model_tags(engine)) as track:
+            with Track(path, options, rate, model_tags(engine)) as track:
                 async with synthesize_in_turn(engine, request) as events:
                     async for event in events:
                         timeline.observe(event)
                         if isinstance(event, Sound):
                             await track.write(event.chunks)
                 await track.finish()
+        except asyncio.CancelledError:
+            if _stamp(path) not in (None, earlier_stamp):  # A thread had just put the file in its place.
+                self._fill_in(entry, timeline, options, track.num_samples / rate)
+            raise
         except DiskFullError:
             raise  # Every later row would fail too.
         except VoxpoolError as error:
@@ -132,11 +138,16 @@ class Batch:
             entry.file = None
             entry.error = str(error)
             return
+        self._fill_in(entry, timeline, options, track.num_samples / rate)
+
+    def _fill_in(self, entry: Entry, timeline: Timeline, options: TrackOptions, length: float) -> None:
+        """Describe a row's finished speech, of `length` seconds, in its entry, and keep its segments for the report."""
+        path = self._folder / str(entry.file)
 
         def in_file(seconds: float) -> float:
             return round(seconds + options.lead_seconds, 3)
 
-        entry.seconds = round(track.num_samples / engine.model.sample_rate, 3)
+        entry.seconds = round(length, 3)
         entry.finish_reason = timeline.finish_reason
         entry.words = [Word(text, in_file(start), in_file(end)) for text, start, end in timeline.words]
         entry.doubts = [replace(doubt, start=in_file(doubt.start), end=in_file(doubt.end)) for doubt in timeline.doubts]
@@ -168,6 +179,15 @@ class Batch:
         settled = [entry for entry in self.entries if entry.seconds or entry.error]
         listed = {entry.file for entry in settled}
         self._manifest.write([*settled, *(entry for name, entry in self._earlier.items() if name not in listed)])
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """Return what changes when a file is replaced, or None if there is no such file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def _check_defaults(settings: BatchSettings) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ from importlib.resources import files
 from pathlib import Path
 from urllib.parse import quote
 
-import msgspec
 import numpy as np
 
 from voxpool.audio import Samples
@@ -67,7 +67,8 @@ def write_report(path: Path, segments: list[ReportedSegment], command: Callable[
         content = _page(path.parent, segments, command).encode(errors="replace")
     else:
         described = [_describe(path.parent, segment) for segment in segments]
-        content = msgspec.json.format(msgspec.json.encode({"version": _VERSION, "segments": described})) + b"\n"
+        text = json.dumps({"version": _VERSION, "segments": described}, ensure_ascii=False, indent=2) + "\n"
+        content = text.encode(errors="backslashreplace")  # A path may not be UTF-8.
     write_file(path, content)
 
 
@@ -127,7 +128,7 @@ def _item(folder: Path, segment: ReportedSegment, command: str | None) -> str:
     if segment.excerpt:
         source = f'data-source="data:audio/mpeg;base64,{base64.b64encode(segment.excerpt).decode()}"'
     else:
-        address = quote(_relative(segment.file, folder), errors="replace")
+        address = quote(os.fsencode(_relative(segment.file, folder)))
         source = f'data-source="{address}" data-start="{segment.start:.3f}" data-end="{segment.end:.3f}"'
     place = html.escape(f"{format_time(segment.start)} in {segment.file.name}")
     parts = [f'<button class="play" {source}>Play</button> <span class="place">{place}</span>']

@@ -1,6 +1,7 @@
 """Opening a work folder, and the state that it keeps between runs."""
 
 import contextlib
+import json
 import logging
 import os
 import shutil
@@ -97,8 +98,9 @@ class WorkFolder:
             remove_file(self.older_list)
 
     def save(self) -> None:
-        """Write work.json."""
-        write_file(self.path / "work.json", msgspec.json.format(msgspec.json.encode(self.state)), sync=True)
+        """Write work.json. A path may not be UTF-8, and only Python's own `json` can keep such a string."""
+        text = json.dumps(msgspec.to_builtins(self.state), ensure_ascii=False, indent=2)
+        write_file(self.path / "work.json", text.encode(errors="backslashreplace"), sync=True)
 
     def has(self, key: str) -> bool:
         """True if something is stored under this key."""
@@ -147,13 +149,14 @@ class WorkFolder:
             self._refuse_foreign_files()
             return State(_VERSION, Remembered())
         try:
-            version = msgspec.json.decode(content, type=_Versioned).version
+            fields = json.loads(content)
+            version = msgspec.convert(fields, _Versioned).version
             if version == 1:
                 self._is_version_1 = True
-                return self._upgrade(msgspec.json.decode(content, type=_StateOfVersion1))
+                return self._upgrade(msgspec.convert(fields, _StateOfVersion1))
             if version == _VERSION:
-                return msgspec.json.decode(content, type=State)
-        except (msgspec.DecodeError, UnicodeError) as error:
+                return msgspec.convert(fields, State)
+        except (msgspec.ValidationError, ValueError) as error:
             raise InvalidRequestError(
                 f"{file} is damaged, or is not voxpool's: {error}. Mend it, or choose another work folder."
             ) from None
