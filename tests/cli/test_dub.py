@@ -133,6 +133,7 @@ def test_a_short_cue_is_read_in_the_language_of_the_others(run, fake, opening, s
         (["Go.", "Go.\nNo.", "No.\nNo.", "No.\nNo.", "No.\nStop."], ["Go.", "No.", "No.", "No.", "Stop."]),
         (["天黑了", "我们走吧...", "还有3.5公里", "你去哪？"], ["天黑了", "我们走吧...", "还有3.5公里", "你去哪？"]),
         (["I was", "going to--", "Stop.", "It was—", "so late."], ["I was going to--", "Stop.", "It was— so late."]),
+        (["\x1b[32mGo on.\x1b[0m"], ["Go on."]),
         (["-How long?\n-10 minutes."], ["How long?", "10 minutes."]),
         (["&lrm;-Who?\n\u202b-Me.", "&lrm;（笑）", "\u200eAnna: Go."], ["Who?", "Me.", "Anna: Go."]),
         (["JOHN: (sighs) Well.", "Anna: (laughs) No. (COUGHS) ¿Qué?"], ["JOHN: Well.", "Anna: No. ¿Qué?"]),

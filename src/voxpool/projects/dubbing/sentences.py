@@ -9,7 +9,7 @@ import regex
 
 from voxpool.errors import NothingToSpeakError
 from voxpool.projects.dubbing.cues import Cue
-from voxpool.text.characters import drop_invisible, is_speakable, join_texts
+from voxpool.text.characters import COLOUR_CODE, drop_invisible, is_speakable, join_texts
 from voxpool.text.parse.labels import speaker_key
 
 logger = logging.getLogger("voxpool.projects")
@@ -159,7 +159,8 @@ class _TurnReader:
 
     def _read_lines(self, text: str, tagged_speaker: str | None) -> list[Turn]:
         """Return the turns of some lines, which a <v> tag may have given a speaker."""
-        text = _IN_SQUARE_BRACKETS.sub(self._drop_sound, drop_invisible(html.unescape(text)))
+        text = drop_invisible(COLOUR_CODE.sub("", html.unescape(text)))
+        text = _IN_SQUARE_BRACKETS.sub(self._drop_sound, text)
         text = _SOUND_IN_ROUND_BRACKETS.sub(self._drop_sound, text)
         lines = [" ".join(line.split()) for line in text.split("\n")]
         if any(map(_TURN_MARK.match, lines)):  # In a dialogue, a dash before a number is no minus sign.
