@@ -142,6 +142,19 @@ def test_a_dub_gives_its_segments_and_doubts(model, tmp_path):
         model.dub("a.vtt", "a.wav", speeed=2)
 
 
+def test_a_tilde_is_the_home_folder_and_never_a_folder_of_that_name(model, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(home))
+    (home / "jobs.csv").write_text("text\nGo.\n", "utf-8")
+    (home / "a.srt").write_text(voxpool.format_subtitles([voxpool.Segment("Go.", 0, 1)]), "utf-8")
+    model.generate("Go.").save("~/speech.wav")
+    model.batch("~/jobs.csv", "~/rows")
+    model.dub("~/a.srt", "~/dub.wav")
+    assert all((home / name).is_file() for name in ("speech.wav", "rows/0001.wav", "dub.wav"))
+    assert not (tmp_path / "~").exists()
+
+
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 async def test_a_pipe_that_nobody_reads_holds_up_no_other_stream(backend, tmp_path):
     os.mkfifo(tmp_path / "pipe.wav")

@@ -236,7 +236,8 @@ class AsyncVoxCPM:
         in the manifest. A bad row stops no other, and has its reason in the entry's `error`. Rows that an earlier
         run finished are not spoken again, and the files of rows that are gone or now fail are set aside.
         """
-        return await projects.run_batch(self._engine, self._adapters, jobs, Path(folder), encoding, lexicon, defaults)
+        output = Path(os.path.expanduser(folder))
+        return await projects.run_batch(self._engine, self._adapters, jobs, output, encoding, lexicon, defaults)
 
     async def dub(
         self,
@@ -259,9 +260,15 @@ class AsyncVoxCPM:
         The result has the `segments`, `doubts` and `words` of the track.
         """
         project = Project(work_dir, projects.as_retakes(retake), forget)
-        given = {"speakers": speakers, "max_speed": max_speed, "video": video, **options}
+        given = {"speakers": speakers, "max_speed": max_speed, "video": video and os.path.expanduser(video), **options}
         return await projects.run_dub(
-            self._engine, self._adapters, project, Path(subtitles), os.fspath(path), voice, given
+            self._engine,
+            self._adapters,
+            project,
+            Path(os.path.expanduser(subtitles)),
+            os.path.expanduser(path),
+            voice,
+            given,
         )
 
     def _prompt(self, prompt_id: str) -> Conditioning:

@@ -86,9 +86,10 @@ async def run_batch(
     """Run a batch to its end, and return its rows' entries. A row's failure is in its entry, and is not raised."""
     source = None
     if isinstance(jobs, str | os.PathLike):
-        source = Path(jobs).name
-        check_distinct({"the manifest": folder / "manifest.jsonl"}, [("the jobs file", Path(jobs))])
-        rows = await asyncio.to_thread(read_rows, Path(jobs), encoding)
+        file = Path(os.path.expanduser(jobs))
+        source = file.name
+        check_distinct({"the manifest": folder / "manifest.jsonl"}, [("the jobs file", file)])
+        rows = await asyncio.to_thread(read_rows, file, encoding)
     else:
         rows = make_rows(jobs)
     digests = {name: adapter.digest for name, adapter in adapters.items()}

@@ -137,9 +137,10 @@ class AsyncSpeech(SpeechDetails, AsyncGenerator[Samples, None]):
         given = checked(
             OutputSettings, format=format, sample_rate=sample_rate, loudness=loudness, preset=preset, bitrate=bitrate
         )
-        self._project.use_output(os.fspath(path))
+        output = os.path.expanduser(path)
+        self._project.use_output(output)
         settings = self._project.recall_audio(given)
-        destination = Destination.choose(os.fspath(path), settings, has_chapters=self._book is not None)
+        destination = Destination.choose(output, settings, has_chapters=self._book is not None)
         await self._engine.wait_for_ready()
         async with aclosing(self), Recorder(self._engine, destination, self._book) as recorder:
             async for chunk in self:
