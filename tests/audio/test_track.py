@@ -313,6 +313,11 @@ def test_the_acx_preset_meets_its_figures_and_reports_those_of_the_decoded_file(
     assert f"RMS {figures.rms_db:.1f} dB" in str(figures)
 
 
+@posix_only
+def test_the_acx_preset_measures_a_file_whose_name_is_not_utf_8(tmp_path):
+    assert write(tmp_path / os.fsdecode(b"caf\xe9.mp3"), [MAN[:RATE]], preset="acx").acx
+
+
 def test_the_acx_preset_names_the_figures_that_a_file_misses(tmp_path, caplog):
     hiss = np.random.default_rng(0).normal(0, 0.003, len(MAN)).astype(np.float32)
     problems = write(tmp_path / "a.mp3", [MAN + hiss] * 15 + [PAUSE] * 10, preset="acx").acx.problems

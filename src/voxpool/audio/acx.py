@@ -73,7 +73,7 @@ def measure(path: Path) -> AcxFigures:
 
     peak = 0.0
     frame_powers = []
-    with soundfile.SoundFile(path) as file:
+    with path.open("rb") as stream, soundfile.SoundFile(stream) as file:  # soundfile refuses a name that is not UTF-8.
         frame = file.samplerate // _FRAMES_A_SECOND
         for block in file.blocks(_SECONDS_A_STRETCH * file.samplerate, dtype="float32"):
             peak = max(peak, float(np.abs(block).max()))
