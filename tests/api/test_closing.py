@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.commands import fake  # noqa: F401
 from tests.support.processes import PATIENCE
-from voxpool import AsyncVoxCPM, InvalidRequestError, SyncVoxCPM
+from voxpool import AsyncVoxCPM, InvalidRequestError, SyncVoxCPM, WorkerDiedError
 
 pytestmark = pytest.mark.usefixtures("fake")
 
@@ -63,6 +63,20 @@ async def test_a_text_may_close_its_own_speech(model):
 
     speech = model.generate(text())
     assert len(await asyncio.wait_for(speech.to_array(), PATIENCE)) and speech.finish_reason is None
+
+
+@pytest.mark.parametrize("is_reading", [True, False])
+async def test_stopping_the_engine_fails_a_stream_that_waits_for_text_and_none_that_has_ended(model, is_reading):
+    whole = model.generate("Go home.")
+    await whole.to_array()
+    speech = model.generate(stalling_text())
+    await anext(speech)
+    rest = asyncio.create_task(speech.to_array()) if is_reading else speech.to_array()
+    await asyncio.sleep(0)
+    await model.stop()
+    with pytest.raises(WorkerDiedError, match="stopped"):
+        await asyncio.wait_for(rest, PATIENCE)
+    assert not len(await whole.to_array())
 
 
 async def test_a_save_that_is_cut_short_leaves_the_old_file(model, tmp_path):

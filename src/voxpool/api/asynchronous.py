@@ -3,6 +3,7 @@
 import asyncio
 import os
 import uuid
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -38,6 +39,7 @@ class AsyncVoxCPM:
         self._engine = Engine(EngineConfig.checked(model=model, devices=devices, voices_dir=voices_dir, **settings))
         self._prompts: dict[str, Conditioning] = {}
         self._adapters: dict[str, AdapterSource] = {}
+        self._streams: weakref.WeakSet[AsyncSpeech] = weakref.WeakSet()  # Those that have been read from.
 
     def __enter__(self) -> NoReturn:
         self._engine.cancel_start()
@@ -63,6 +65,8 @@ class AsyncVoxCPM:
     async def stop(self) -> None:
         """End all streams and workers. Calling it again does nothing."""
         await self._engine.stop()
+        # A stream that waits for more of its text would not notice that the workers have gone.
+        await asyncio.gather(*(stream._cut_off() for stream in self._streams))
 
     async def stats(self) -> dict[str, Any]:
         """Return each worker's state and load. It answers at once, also while they start."""
@@ -218,7 +222,7 @@ class AsyncVoxCPM:
                 buffered=bool(buffered) or book is not None,
             )
 
-        return AsyncSpeech(self._engine, project, given["seed"], build_request, book)
+        return AsyncSpeech(self._engine, project, given["seed"], build_request, book, self._streams)
 
     async def batch(
         self,

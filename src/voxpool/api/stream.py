@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import weakref
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from voxpool.audio import Samples
-from voxpool.errors import InvalidRequestError
+from voxpool.errors import InvalidRequestError, WorkerDiedError
 from voxpool.messages.sequence import FinishReason
 from voxpool.projects.destination import Destination
 from voxpool.projects.project import Project
@@ -67,23 +68,32 @@ class AsyncSpeech(SpeechDetails, AsyncGenerator[Samples, None]):
     """Chunks of audio. Work starts with the first read, and closing or dropping the stream cancels it."""
 
     def __init__(
-        self, engine: Engine, project: Project, seed: int, build_request: Callable[[], SpeechRequest], book: Book | None
+        self,
+        engine: Engine,
+        project: Project,
+        seed: int,
+        build_request: Callable[[], SpeechRequest],
+        book: Book | None,
+        started: "weakref.WeakSet[AsyncSpeech]",
     ) -> None:
-        """`book` is the request's text, if that is one."""
+        """`book` is the request's text, if that is one. Once it is read, the stream is among the engine's `started`."""
         super().__init__(seed, Timeline())
         self._engine = engine
         self._project = project
         self._book = book
+        self._started = started
         # The generator must not refer to `self`. In a cycle, a dropped stream would go on until a garbage collection.
         self._chunks = _read_chunks(engine, project, build_request, self._timeline)
         self._in_use = asyncio.Lock()  # A generator can be neither read nor closed while it is running.
         self._reader: asyncio.Task[Any] | None = None  # The task that is waiting for a chunk.
         self._is_closed = False
+        self._is_cut_off = False  # True if the engine's stop closed it before its end.
 
     async def __anext__(self) -> Samples:
         async with self._in_use:
             if self._is_closed:
-                raise StopAsyncIteration
+                raise self._ending()
+            self._started.add(self)
             reader = asyncio.current_task()
             assert reader
             self._reader = reader
@@ -94,7 +104,7 @@ class AsyncSpeech(SpeechDetails, AsyncGenerator[Samples, None]):
                 # `aclose` cancels only this read. If anyone else has cancelled the task too, that stands.
                 if not self._is_closed or (sys.version_info >= (3, 11) and reader.uncancel() > earlier_cancels):
                     raise
-                raise StopAsyncIteration from None
+                raise self._ending() from None
             finally:
                 self._reader = None
 
@@ -113,6 +123,15 @@ class AsyncSpeech(SpeechDetails, AsyncGenerator[Samples, None]):
         self._is_closed = True
         async with self._in_use:
             await self._chunks.aclose()
+
+    async def _cut_off(self) -> None:
+        """Close the stream because its engine has stopped. Unless it had ended, its reader gets an error."""
+        self._is_cut_off |= not self._is_closed and self.finish_reason is None
+        await self.aclose()
+
+    def _ending(self) -> Exception:
+        """Return what a read of the closed stream raises."""
+        return WorkerDiedError("The engine was stopped.") if self._is_cut_off else StopAsyncIteration()
 
     async def to_array(self) -> Samples:
         """Return all the audio that has not been read yet, up to the end or to a close."""
