@@ -106,3 +106,18 @@ def test_another_thread_ends_a_read_and_frees_the_work_folder(tmp_path):
         speech.close()
         assert len(blocking.generate("Next.", work_dir=tmp_path / "parts").to_array())
         assert reading.result(PATIENCE) == []
+
+
+def test_code_on_the_engines_own_thread_may_close_a_stream_and_is_refused_a_call_that_would_wait_for_ever(tmp_path):
+    """A garbage collection, which may run on any thread, closes the streams of abandoned generators in this way."""
+
+    async def text():
+        with pytest.raises(WorkerDiedError, match="own thread"):
+            blocking.list_voices()
+        speech.close()
+        async for piece in stalling_text("And "):
+            yield piece
+
+    with SyncVoxCPM(voices_dir=tmp_path / "voices") as blocking:
+        speech = blocking.generate(text())
+        assert list(speech) == [] and len(blocking.generate("Next.").to_array())

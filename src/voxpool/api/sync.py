@@ -27,7 +27,7 @@ class _LoopThread:
 
     def __init__(self) -> None:
         self._closed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A garbage collection may close a stream while this thread holds it.
         self._pid = os.getpid()
         self._started = threading.Event()
         # When it ends, `asyncio.run` cancels what is left, and the pool then ends its workers.
@@ -42,16 +42,24 @@ class _LoopThread:
         self._started.set()
         await self._closing.wait()
 
+    @property
+    def is_current(self) -> bool:
+        """True on the loop's own thread. A program's code gets there in an async text, or by a garbage collection."""
+        return threading.current_thread() is self._thread
+
     def run(self, call: Callable[[], Awaitable[R]]) -> R:
         """Make a call on the loop, and wait for its result. Ctrl-C cancels it.
 
-        It raises a `WorkerDiedError` after `close`, if `close` cuts the call short, and in a forked process.
+        It raises a `WorkerDiedError` after `close`, if `close` cuts the call short, in a forked process, and on the
+        loop's own thread, which would wait for ever.
         """
 
         async def run_on_loop() -> R:
             return await call()
 
         check_same_process(self._pid)
+        if self.is_current:
+            raise WorkerDiedError("An async text runs on the engine's own thread, and so cannot call the engine.")
         with self._lock:
             if self._closed:
                 raise WorkerDiedError("The engine was stopped.")
@@ -70,7 +78,7 @@ class _LoopThread:
             if not self._closed:
                 self._closed = True
                 self._loop.call_soon_threadsafe(self._closing.set)
-        if threading.current_thread() is not self._thread:
+        if not self.is_current:
             self._thread.join()
 
 
@@ -118,6 +126,9 @@ class Speech(SpeechDetails, Generator[Samples, None, None]):
 
     def close(self) -> None:
         """Cancel what is left of the speech. For a thread that is reading it, the stream ends there, with no error."""
+        if self._engine._thread.is_current:
+            self._closing = asyncio.ensure_future(self._stream.aclose())
+            return
         with contextlib.suppress(WorkerDiedError):  # A stopped engine has nothing left to cancel.
             self._engine._thread.run(self._stream.aclose)
 
