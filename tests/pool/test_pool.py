@@ -18,7 +18,15 @@ import torch
 from tests.support.checkpoints import write_adapter
 from tests.support.engine import relative_error
 from tests.support.listening import SENTENCES, SPEECH, speaker, word_error_rate
-from tests.support.processes import PATIENCE, all_idle, collect, workers_of_this_process, workers_when
+from tests.support.processes import (
+    PATIENCE,
+    all_idle,
+    collect,
+    is_running,
+    wait_until,
+    workers_of_this_process,
+    workers_when,
+)
 from tests.support.speaking import core_of, router_of
 from voxpool import AsyncVoxCPM, ConfigError, LoRAConfig, NumericalError, OverloadedError, VoxCPM
 from voxpool.errors import WorkerDiedError
@@ -277,6 +285,17 @@ async def test_a_plain_with_in_an_event_loop_says_what_to_write_and_starts_nothi
     with pytest.raises(RuntimeError, match="stopped"):
         await engine.wait_for_ready()
     assert workers_of_this_process() <= before
+
+
+@pytest.mark.thorough
+async def test_an_engine_that_is_dropped_finishes_its_stream_and_then_ends_its_workers():
+    engine = AsyncVoxCPM(devices=["cpu"])
+    await engine.wait_for_ready()
+    (worker,) = (await engine.stats())["workers"]
+    stream = engine.generate("One.\nTwo.", seed=0)
+    del engine
+    assert len(await collect(stream)) and stream.finish_reason == "stop"
+    await asyncio.to_thread(wait_until, lambda: not is_running(worker["pid"]))
 
 
 def test_a_plain_script_clones_with_no_programs_on_the_path_and_never_imports_torch(tmp_path):

@@ -1,6 +1,7 @@
 """The engine for programs that use asyncio."""
 
 import asyncio
+import contextlib
 import os
 import uuid
 import weakref
@@ -40,9 +41,11 @@ class AsyncVoxCPM:
         self._prompts: dict[str, Conditioning] = {}
         self._adapters: dict[str, AdapterSource] = {}
         self._streams: weakref.WeakSet[AsyncSpeech] = weakref.WeakSet()  # Those that have been read from.
+        # A notebook's cell that is run again drops its old engine, whose workers would keep the GPU's memory.
+        weakref.finalize(self, _cancel_soon, asyncio.get_running_loop(), self._engine).atexit = False
 
     def __enter__(self) -> NoReturn:
-        self._engine.cancel_start()
+        self._engine.cancel()
         raise TypeError(
             "Inside a running event loop, as in a notebook, from_pretrained returns an AsyncVoxCPM. "
             "Use `async with`, or construct voxpool.SyncVoxCPM(model) in its place."
@@ -291,3 +294,9 @@ class AsyncVoxCPM:
             raise InvalidRequestError("Give either prompt_id, or prompt_latents with prompt_text.")
         kept = self._prompt(prompt_id)
         return conditioning_from_latents(kept.prompt, kept.prompt_text, reference)
+
+
+def _cancel_soon(loop: asyncio.AbstractEventLoop, engine: Engine) -> None:
+    """Have an engine end its workers, from any thread. If its loop has closed, they have ended already."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(engine.cancel)

@@ -44,6 +44,9 @@ class Backend(ABC):
     async def catch_up(self) -> None:
         """Wait until every change that another front end has seen holds in this process too."""
 
+    def cancel(self) -> None:  # noqa: B027
+        """Begin to end the workers, if they belong to this backend."""
+
     async def stop(self) -> None:  # noqa: B027
         """End the workers, if they belong to this backend."""
 

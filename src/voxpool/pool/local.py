@@ -29,6 +29,10 @@ class LocalPool(Router):
             devices = expand_all(await asyncio.to_thread(probe_machine))
         return cls(source, config, devices)
 
+    def cancel(self) -> None:
+        """Begin to end the supervisor and its workers."""
+        self._supervisor.cancel()
+
     async def stop(self) -> None:
         """End the supervisor and its workers."""
         await self._supervisor.stop()

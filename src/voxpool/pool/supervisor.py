@@ -65,9 +65,13 @@ class Supervisor:
         """Wait until every worker has started once, or raise the reason why the pool has ended."""
         await self._wait_until(lambda: all(worker.state != "starting" for worker in self._workers))
 
+    def cancel(self) -> None:
+        """End the pool, without waiting for its processes to go."""
+        self._fail(WorkerDiedError(_STOPPED))
+
     async def stop(self) -> None:
         """End the pool, and wait until its processes have gone."""
-        self._fail(WorkerDiedError(_STOPPED))
+        self.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
 

@@ -139,13 +139,15 @@ class Engine:
         self._starting.result()
         await self.backend.wait_for_ready()
 
-    def cancel_start(self) -> None:
-        """Give up starting, without waiting for the workers to end."""
+    def cancel(self) -> None:
+        """Give up starting, or begin to end the workers, without waiting for them to go."""
         self._starting.cancel()
+        if self.is_ready:
+            self.backend.cancel()
 
     async def stop(self) -> None:
         """End all streams and workers. Calling it again does nothing."""
-        self.cancel_start()
+        self._starting.cancel()
         self.normalizer.close()
         await asyncio.gather(self._starting, return_exceptions=True)
         if self.is_ready:
