@@ -4,6 +4,7 @@ import asyncio
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 
 import pytest
 
@@ -77,6 +78,33 @@ async def test_stopping_the_engine_fails_a_stream_that_waits_for_text_and_none_t
     with pytest.raises(WorkerDiedError, match="stopped"):
         await asyncio.wait_for(rest, PATIENCE)
     assert not len(await whole.to_array())
+
+
+async def test_a_text_has_been_left_when_its_speech_is_closed_and_so_can_be_closed_too(model, monkeypatch):
+    monkeypatch.setattr("voxpool.text.streaming._CLOSING_SECONDS", PATIENCE)
+    is_left = asyncio.Event()
+
+    async def answer():
+        try:
+            yield "Here is the first sentence. And "
+            await asyncio.Event().wait()
+        finally:
+            for _ in range(50):  # As an HTTP client does, it takes a while to close.
+                await asyncio.sleep(0)
+            is_left.set()
+
+    async with aclosing(answer()) as text, aclosing(model.generate(text)) as speech:
+        await anext(speech)
+    assert is_left.is_set()
+
+
+async def test_a_text_that_exits_fails_its_speech(model):
+    def text():
+        yield "Goodbye. "
+        sys.exit()
+
+    with pytest.raises(RuntimeError, match="SystemExit"):
+        await asyncio.wait_for(model.generate(text()).to_array(), PATIENCE)
 
 
 async def test_a_save_that_is_cut_short_leaves_the_old_file(model, tmp_path):

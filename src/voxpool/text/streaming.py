@@ -25,6 +25,7 @@ FLUSH: str = _Flush()  # Among the pieces, this asks to speak everything so far,
 
 _WRITER_PAUSE_SECONDS = 0.25  # After such a pause, a sentence that looks complete is taken to be complete.
 _LONG_PAUSE_SECONDS = 2.0  # After such a pause, any stop is taken for a sentence's end.
+_CLOSING_SECONDS = 2.0  # A source that takes longer to heed a cancellation is left to itself.
 _MAX_WAITING_SEGMENTS = 256
 _END = object()
 
@@ -53,6 +54,8 @@ async def _iterate_in_thread(pieces: Iterator[object]) -> AsyncIterator[object]:
                     result.set_result(next(pieces, _END))
                 except Exception as error:
                     result.set_exception(error)
+                except BaseException as error:  # A `SystemExit` would end the event loop, and every other stream.
+                    result.set_exception(RuntimeError(f"The text's iterator raised {error!r}."))
 
     # An iterator may wait for ever on its source. An executor's thread would then keep the program from ending.
     threading.Thread(target=serve, name="voxpool-text", daemon=True).start()
@@ -98,7 +101,9 @@ class LiveText:
                 yield segment
             await reader
         finally:
-            if not reader.cancel() and not reader.cancelled():
+            if reader.cancel():  # Its owner cannot close the source while that is still running.
+                await asyncio.wait([reader], timeout=_CLOSING_SECONDS)
+            if reader.done() and not reader.cancelled():
                 reader.exception()  # Nobody is left to tell, and this keeps asyncio from logging it.
         if self._splitter.closing_pause:
             yield self._splitter.closing_pause
