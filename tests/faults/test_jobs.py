@@ -97,6 +97,8 @@ def test_after_a_kill_the_same_command_clears_up_and_gives_the_same_files(job):
     with stalled(job) as (process, children):
         process.kill()
     wait_until(lambda: not any(is_running(child.pid) for child in children))
+    for lock in Path("out").rglob("*.lock"):  # If the kill left one without its draft, that stays for a minute.
+        os.utime(lock, (0, 0))
     run_to_its_end(job)
     assert not leftovers()
     assert contents("out") == contents("undisturbed")
