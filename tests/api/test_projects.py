@@ -153,6 +153,10 @@ def test_a_tilde_is_the_home_folder_and_never_a_folder_of_that_name(model, tmp_p
     model.dub("~/a.srt", "~/dub.wav")
     assert all((home / name).is_file() for name in ("speech.wav", "rows/0001.wav", "dub.wav"))
     assert not (tmp_path / "~").exists()
+    (home / "words.csv").write_text("Zq,good morning\n", "utf-8")
+    assert voxpool.read_lexicon("~/words.csv") == {"Zq": "good morning"}
+    (home / "book.txt").write_text("Go.", "utf-8")
+    assert voxpool.read_book("~/book.txt").chapters[0].text == "Go."
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")

@@ -38,7 +38,8 @@ def read_lexicon(path: str | os.PathLike[str]) -> dict[str, str]:
 
     A header, the columns beside the two that it names, and lines that open with "# " are skipped.
     """
-    table = read_table(_read_text(Path(path)), os.fspath(path), _is_header, prose_column=_is_spoken, comment="# ")
+    text = _read_text(Path(os.path.expanduser(path)))
+    table = read_table(text, os.fspath(path), _is_header, prose_column=_is_spoken, comment="# ")
     if table.header:
         columns = _find_columns(table.header)
     else:  # A spreadsheet may have empty columns around the two.

@@ -47,7 +47,7 @@ def read_book(
     """
     if not paths:
         raise InvalidRequestError("read_book needs the path of a file.")
-    books = [(os.fspath(path), _read_path(Path(path), encoding)) for path in paths]
+    books = [(os.fspath(path), _read_path(Path(os.path.expanduser(path)), encoding)) for path in paths]
     book = books[0][1] if len(books) == 1 else _join_books(books)
     if chapters is None:
         return book
