@@ -37,7 +37,7 @@ def _count(text: str) -> str:
     return "两" if text == "2" else quantity(text)
 
 
-_rules.keep(f"{EMAIL}|(?a:{SITE})")
+_rules.keep(f"{EMAIL}|{SITE}")
 _follows_letters = Cue(before=r"(?-i:(?<![A-Za-z])[A-Z]{1,2})")
 _is_code = Cue(
     before=r"(?:[证认密件货编号代验]码|邮编|[编单账帐卡工学尾证房]号|电话|手机|热线|传真|分机|QQ|PIN|ID|房间|航班|[拨请]打|拨|致电)"

@@ -7,11 +7,15 @@ from voxpool.text.normalize.rules import Cue, Match, Reading, Rules, any_of
 
 WORD_RULES = _rules = Rules()
 
+_IN_WORD = r"\p{Latin}\p{M}0-9_"  # Chinese puts no space around an address, so other writing systems may touch one.
 EMAIL = (
-    r"(?<![\w.+&-])[A-Za-z0-9][A-Za-z0-9_.+&-]{0,63}+@[A-Za-z0-9-]{1,63}+(?:\.[A-Za-z0-9-]{1,63}+(?<![.][A-Z][a-z]+))+"
+    rf"(?<![{_IN_WORD}.+&-])"
+    r"[A-Za-z0-9][A-Za-z0-9_.+&-]{0,63}+@[A-Za-z0-9-]{1,63}+(?:\.[A-Za-z0-9-]{1,63}+(?<![.][A-Z][a-z]+))+"
 )
 SITE = (
-    r"(?<![\w.@-])(?:[A-Za-z0-9-]{1,63}+\.){1,5}(?:com|org|net|edu|gov|io|ai|dev|app|co|uk|de|fr|cn)(?:\.[a-z]{2})?\b"
+    rf"(?<![{_IN_WORD}.@-])"
+    r"(?:[A-Za-z0-9-]{1,63}+\.){1,5}(?:com|org|net|edu|gov|io|ai|dev|app|co|uk|de|fr|cn)(?:\.[a-z]{2})?"
+    rf"(?![{_IN_WORD}])"
 )
 _PATH = r"(?:/[A-Za-z0-9_.-]*[A-Za-z0-9])*"
 ADDRESS_SIGNS = {"@": "at", ".": "dot", "-": "dash", "_": "underscore", "+": "plus", "&": "ampersand", "/": "slash"}
