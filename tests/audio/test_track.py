@@ -92,7 +92,7 @@ def test_a_file_made_in_pieces_sounds_as_one_made_whole_and_has_no_click(tmp_pat
         levels(audio[delay : delay + len(source)] - source, heard_rate // 20) for audio in (heard, expected)
     )
     assert np.linalg.norm(ours) < 1.25 * np.linalg.norm(theirs) < 0.5 * np.linalg.norm(levels(source, heard_rate // 20))
-    joins = np.cumsum([len(piece.pcm) // 2 for piece in short_pieces[:-1]]) * heard_rate // rate + delay
+    joins = np.cumsum([piece.pcm.nbytes // 2 for piece in short_pieces[:-1]]) * heard_rate // rate + delay
     for join in joins:
         assert np.abs(heard[join - heard_rate // 25 : join + heard_rate // 100]).max() < 1e-3
 
@@ -134,7 +134,7 @@ def test_a_long_piece_is_cut_in_room_tone_and_the_join_is_no_louder_than_that(tm
     audio = RoomTone().add(np.concatenate([MAN[: 2 * RATE], PAUSE] * 3))
     write(tmp_path / "a.m4b", [audio])
     first, _ = short_pieces
-    join = len(first.pcm) // 2
+    join = first.pcm.nbytes // 2
     assert join > 4 * RATE
     around = play((tmp_path / "a.m4b").read_bytes(), "m4b")[0][join - 2048 : join + 1024]
     assert np.abs(around).max() < 2 * np.abs(audio[join - 2048 : join + 1024]).max() < 0.004
@@ -280,6 +280,20 @@ def test_a_long_track_holds_no_more_than_a_few_blocks(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 400 * MAN.nbytes / 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
+def test_an_encoder_needs_no_more_memory_for_a_long_piece():
+    program = """
+import pathlib, re, numpy
+from voxpool.audio.packets import CodecSettings, Piece, encode_piece
+pcm = numpy.ones(60 * 48000, numpy.int16)
+for seconds in (10, 60):
+    encode_piece(Piece(CodecSettings("aac", 48000, 80, 5), pcm[: seconds * 48000].data, True))
+    print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+    short_kib, long_kib = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert long_kib - short_kib < 5 << 10  # The long piece's own samples take 5.5 MiB.
 
 
 @pytest.mark.parametrize("count", [255, 260])

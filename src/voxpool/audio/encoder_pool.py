@@ -12,7 +12,7 @@ from voxpool.system.machine import count_cores
 
 T = TypeVar("T")
 
-_MAX_PROCESSES = 12  # Eight fell behind an H100, and each one takes 43 MiB.
+_MAX_PROCESSES = 16  # A slow host needs them all to keep up with an H100, and each one takes about 30 MiB.
 _NUM_THREADS = 6  # A levelled track keeps four busy. The allocator holds on to tens of MiB for each thread.
 _SECONDS_IN_THREADS = 60  # This much audio is encoded sooner than a process starts.
 _FROZEN_SECONDS = 120.0  # A piece takes a second or two, so a process that is silent for this long is replaced.
@@ -41,7 +41,7 @@ class EncoderPool:
 
         The pool's first minute of audio is encoded in its threads, and the rest in processes that this starts.
         """
-        self._seconds_given += len(piece.pcm) / 2 / piece.settings.rate
+        self._seconds_given += piece.pcm.nbytes / 2 / piece.settings.rate
         if self._seconds_given <= _SECONDS_IN_THREADS:
             return await self.run(encode_piece, piece)
         if len(self._helpers) < self.size and all(helper.backlog for helper in self._helpers):

@@ -16,7 +16,7 @@ def _prepare(_: object) -> Callable[[Piece], list[bytes]]:
 
 
 def _encode(piece: Piece) -> list[bytes]:
-    """Return a piece's packets. PyAV's frames refer to each other, and would pile up until a rare collection."""
+    """Return a piece's packets. PyAV's filters refer to each other, and would pile up until a rare collection."""
     packets = encode_piece(piece)
     gc.collect()
     return packets

@@ -16,6 +16,8 @@ from voxpool.audio.encode import AAC_OPTIONS, COMPRESSED_CODECS, Codec, Mp3Codec
 FLAC_FRAME_SAMPLES = 4096
 AAC_FRAME_SAMPLES = 1024
 OPUS_FRAMES_A_SECOND = 50
+# A codec copies all that it is given several times, and a process keeps the most memory that it has ever needed.
+_SAMPLES_AT_ONCE = 1 << 16
 
 
 class CodecSettings(msgspec.Struct, frozen=True):
@@ -45,7 +47,7 @@ class Piece(msgspec.Struct, frozen=True):
     """A stretch of a file's audio that is encoded by itself."""
 
     settings: CodecSettings
-    pcm: bytes
+    pcm: memoryview
     is_last: bool
 
 
@@ -156,7 +158,9 @@ class PieceEncoder:
 
     def encode(self, pcm: Pcm) -> list[bytes]:
         """Return the packets that are ready after these samples."""
-        packets = self._codec.encode(pcm) if len(pcm) else []
+        packets = []
+        for start in range(0, len(pcm), _SAMPLES_AT_ONCE):
+            packets += self._codec.encode(pcm[start : start + _SAMPLES_AT_ONCE])
         self._num_samples += len(pcm)
         self._num_packets += len(packets)
         return packets

@@ -163,7 +163,7 @@ class ParallelWriter:
         """
         assert self._writer
         if cut.begins_piece and cut.ends_piece:
-            piece = Piece(self._writer.settings, cut.pcm.tobytes(), cut.is_last)
+            piece = Piece(self._writer.settings, cut.pcm.data, cut.is_last)
             self._encoding.append(asyncio.create_task(self._pool.encode(piece)))
         else:
             await self._store_encoded(most_left=0)
