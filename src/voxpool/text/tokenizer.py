@@ -25,6 +25,9 @@ class Tokenizer:
             self._bpe = tokenizers.Tokenizer.from_str(json.dumps(description))
         except Exception as error:  # The library raises a plain Exception.
             raise CheckpointError(f"{path} is not a tokenizer: {error}.") from None
+        if isinstance(self._bpe.model, tokenizers.models.BPE):
+            # Its cache is meant for words, but here a whole sentence is one word, and 10,000 of them take 50 MiB.
+            self._bpe.model._resize_cache(0)
         vocabulary: dict[str, int] = self._bpe.get_vocab()
         largest = max(vocabulary.values(), default=0)
         if largest >= vocab_size:
