@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from voxpool.audio.packets import Piece, encode_piece
 from voxpool.system.helpers import answer_requests
-from voxpool.system.machine import lower_thread_priority
+from voxpool.system.machine import lower_thread_priority, release_freed_memory
 
 
 def _prepare(_: object) -> Callable[[Piece], list[bytes]]:
@@ -16,9 +16,10 @@ def _prepare(_: object) -> Callable[[Piece], list[bytes]]:
 
 
 def _encode(piece: Piece) -> list[bytes]:
-    """Return a piece's packets. PyAV's filters refer to each other, and would pile up until a rare collection."""
+    """Return a piece's packets, and keep none of the memory that they took."""
     packets = encode_piece(piece)
-    gc.collect()
+    gc.collect()  # PyAV's filters refer to each other, and would pile up until a rare collection.
+    release_freed_memory()
     return packets
 
 

@@ -80,8 +80,10 @@ class Engine:
         self.normalizer = Normalizer()
         weakref.finalize(self, self.normalizer.close)
         self.look_ahead = LookAhead()
-        # Hundreds of takes can end in one step. With a thread for each, the allocator would keep all their buffers.
-        self.keeping_threads = ThreadPoolExecutor(3, "voxpool-takes")
+        # Hundreds of takes can start or end at once. With a thread for each, the allocator would keep all their
+        # buffers. Restoring has its own threads, so that the take that is due waits behind none that are being kept.
+        self.keeping_threads = ThreadPoolExecutor(3, "voxpool-keep")
+        self.restoring_threads = ThreadPoolExecutor(2, "voxpool-restore")
         self.is_ready = False  # True once it has started.
         self._alignment = alru_cache(1, key=lambda _: None)(find_alignment)
         self._language = checked_language(config.language)

@@ -259,6 +259,7 @@ class Planner:
             listen=partial(self._engine.recognizer.verify, self._engine.model.sample_rate) if options.verify else None,
             stored=stored,
             keeping_threads=self._engine.keeping_threads,
+            restoring_threads=self._engine.restoring_threads,
         )
         takes = SegmentTakes(plan, self.lead)
         if not segment.speaker:

@@ -37,6 +37,7 @@ class SegmentPlan:
     listen: Listen | None
     stored: StoredSegment | None
     keeping_threads: Executor  # These store the takes.
+    restoring_threads: Executor  # These read them back.
 
 
 class SegmentTakes:
@@ -149,9 +150,13 @@ class SegmentTakes:
         for stream in self._streams:
             stream.cancel()
 
+    async def _restore(self, stored: StoredSegment) -> Take | None:
+        """Return the take that is stored for this segment, if there is one."""
+        return await asyncio.get_running_loop().run_in_executor(self._plan.restoring_threads, stored.restore)
+
     async def _read_back(self, stored: StoredSegment) -> Take:
         """Return the chosen take from its store, so that it sounds exactly as it will in any later run."""
-        take = await asyncio.to_thread(stored.restore)
+        take = await self._restore(stored)
         if take is None:
             raise VoxpoolError("A take was removed from the work folder while it was in use. Run the same job again.")
         self._hold(take)
@@ -209,7 +214,7 @@ class SegmentTakes:
         """
         plan = self._plan
         best: tuple[Take, Verdict] | None = None
-        restored = await asyncio.to_thread(plan.stored.restore) if plan.stored else None
+        restored = await self._restore(plan.stored) if plan.stored else None
         if restored:
             best = await self._judge(restored)
             # Someone may have approved of a kept take by ear. Only the first listening to it can replace it.
