@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Coroutine
@@ -63,10 +62,8 @@ class Service:
         self.keys = keys or Keyring(settings.api_key, settings.keys_file)
         self.usage: UsageRecorder | None = None
         self.limits: Limits | None = None
-        # Front ends are not equally busy, so each may use twice its share of the cores.
-        num_front_ends = backend.counters.handle.num_routers if backend else 1
-        cores_to_use = min(count_cores(), math.ceil(2 * count_cores() / num_front_ends))
-        self.encoder_threads = EncoderThreads(min(_MAX_ENCODER_THREADS, cores_to_use))
+        # A connection goes to whichever front end wakes first, so any of them may have most of the encoding to do.
+        self.encoder_threads = EncoderThreads(min(_MAX_ENCODER_THREADS, count_cores()))
         self.model_name = PurePath(settings.model).name or "voxcpm"
         self.synthetic_label = f"true; model={quote(self.model_name)}"  # The header that marks all speech.
         self.is_loaded = False
