@@ -122,6 +122,12 @@ def test_limits_are_given_changed_and_taken_away(tmp_path):
     assert keys(file, "list") == "alice\tspeak\tmax-streams=2\tlive\tcharacters-per-month=1000\n"
 
 
+def test_setting_nothing_is_not_called_a_change(tmp_path):
+    keys(tmp_path / "keys.json", "add", "alice")
+    result = CliRunner().invoke(app, ["keys", "set", "alice", "--keys-file", str(tmp_path / "keys.json")])
+    assert "Nothing was changed" in result.output
+
+
 def test_a_stored_version_2_file_opens():
     alice, bob = read_keys(STORED.with_name("version-2.json"))
     assert (alice.caller.name, alice.sha256) == ("alice", digest("an example"))

@@ -65,7 +65,7 @@ def set_fields(
     if priority is not None:
         changes["priority"] = priority
     change_key(keys_file.expanduser(), name, **changes)
-    note(f"Changed the key {name}.")
+    note(f"Changed the key {name}." if changes else "Nothing was changed: name a flag, such as --scopes.")
 
 
 @app.command()
