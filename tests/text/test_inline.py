@@ -20,6 +20,11 @@ def written(read):
     ("text", "plain"),
     [
         ("**Buy** _oat_ ~~cow~~ `milk` 🥛!", "Buy oat cow milk!"),
+        ("2*x, n*3 and x*y = 4", "2×x, n×3 and x×y = 4"),
+        ("the *n*th, f*k and *5*a", "the nth, fk and 5a"),
+        ("```Hello there``` she wrote.", "Hello there she wrote."),
+        ("~~~Chapter one~~~", "Chapter one"),
+        ('````python title="a b.py" {1,3}\nGo.\n```` \n', "Go."),
         ("2 * 3, 2*3, (1+2)*4, x * y and *5* or **10** *6*", "2 × 3, 2×3, (1+2)×4, x × y and 5 or 10 6"),
         ("See [the docs](https://a.org/b_(c)) or ![a cat](cat.png)[^1].", "See the docs or a cat."),
         ("See [more][docs], [this][1] or [that][].[2][3]", "See more, this or that."),

@@ -15,11 +15,15 @@ _WIDEST_WRAP_COLUMNS = 132
 _HEAD_LENGTH = 80  # So much of a line may be looked at to tell its kind.
 
 _NEWLINE = regex.compile(r"\r\n?|[\x0b\x0c\x85\u2028\u2029]")
-# A line's head reaches to the end of its first word, or else to the end of the line.
-_HEAD = regex.compile(rf"[^\p{{L}}\n]*?(?:{UNSPACED}|\p{{L}}(?:(?!{UNSPACED})\S)*(?=\s|{UNSPACED}))|.*(?=\n)")
+_FENCE = r"(?:```+|~~~+)"
+_CODE_LABELS = r"""[\w+#,{}-]*(?: +(?:[\w-]+=(?>"[^"]*"|\S+)|\{[^{}]*\}))* *"""  # As in: python title="a.py"
+# A line's head reaches to the end of its first word. If it has none, or may be a fence, the head is the whole line.
+_HEAD = regex.compile(
+    rf"(?![^\p{{L}}\n]*{_FENCE})[^\p{{L}}\n]*?(?:{UNSPACED}|\p{{L}}(?:(?!{UNSPACED})\S)*(?=\s|{UNSPACED}))|.*(?=\n)"
+)
 _MARKER = regex.compile(
     r"(?P<indent>\s*)(?:>\s?)*\s*"
-    r"(?:(?P<fence>(?:```|~~~)[\w+#,{}-]*$)|(?P<heading>#{1,6}\s+)|(?P<bullet>[-*+•◦▪]\s+)"
+    rf"(?:(?P<fence>{_FENCE}{_CODE_LABELS}$)|(?P<heading>#{{1,6}}\s+)|(?P<bullet>[-*+•◦▪]\s+)"
     r"|(?=(?P<numbered>\d{1,3}(?:[.)]\s|、)))|(?=(?P<row>\|)))?"
 )
 _FOOTNOTE = regex.compile(r" {0,3}\[\^[^\s\[\]]{1,60}\]:")
@@ -32,7 +36,7 @@ class Lines:
     """Replaces each line break with a pause, or with a `Wrap` where an editor broke a paragraph to fit the page.
 
     It removes the marks that open a line of Markdown, and with `drop_footnotes` the bodies of its footnotes. It holds
-    a line back only until its first word is complete.
+    a line back only until its first word is complete, unless it may be a fence of code.
     """
 
     def __init__(self, *, drop_footnotes: bool = False) -> None:
