@@ -107,6 +107,9 @@ def test_codes_fractions_and_ranges_are_read_as_people_say_them(say, written, sp
         Chapter 1 - 5 ways → Chapter one - five ways
         2x + 3 = 7, x<=5, 10² → two x plus three equals seven, x less than or equal to five, ten squared
         Rated 4.5/5 → Rated four point five out of five
+        The ticket is 5€50 at the door. → The ticket is five euros and fifty cents at the door.
+        It starts at 17.30 GMT. → It starts at seventeen thirty GMT.
+        The cost is 2*x now. → The cost is two times x now.
         due on 3/4, at €5,50 → due on 3/4, at €5,50
         5m people ran 100m in 2h 30m → five m people ran one hundred meters in two hours thirty minutes
         It took 30s, in his 30s → It took thirty seconds, in his thirties

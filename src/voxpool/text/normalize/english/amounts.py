@@ -54,6 +54,12 @@ _HUNDREDTHS = {
 }
 
 
+@_rules.rule(rf"{START}(?P<euros>[0-9]{{1,3}})€(?P<cents>[0-9]{{2}})(?!\w|[.,][0-9])")
+def _euros_and_cents(found: Match) -> Reading:
+    """Say a price such as "5€50", whose sign stands for the decimal point."""
+    return _say_money(f"{found['euros']}.{found['cents']}", None, CURRENCIES["€"], with_unit=True)
+
+
 @_rules.rule(
     rf"{_SIGN}(?P<low>[0-9]{{1,3}}(?:\.[0-9]+)?)(?=(?:[-–]| to | and (?<=[Bb]etween \S+ and ))(?P=sign)"
     rf"(?P<high>[0-9]+(?:\.[0-9]+)?){_SCALE})"
