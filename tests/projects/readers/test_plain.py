@@ -78,6 +78,10 @@ def test_of_a_gutenberg_text_only_the_book_is_read(read, heard):
         ("I.\n\nGo.\n\nI said so.\n\nII. THE END\n\nStop.", ["I.", "II. THE END"]),
         ("A book.\n\n\n\n\nTHE FOX\n\nGo.\n\nNOT THIS\n\n\n\n\nThe Crow\n\nStop.", ["", "THE FOX", "The Crow"]),
         ("Kapitel 1\n\nLos.\n\nГлава 2\n\nСтоп.\n\nEpilogue\n\nEnd.", ["Kapitel 1", "Глава 2", "Epilogue"]),
+        (
+            "ГЛАВА ПЕРВАЯ\n\nИдём.\n\nЧасть вторая была длинной.\n\nГлава двадцать третья. Дом\n\nСтоп.",
+            ["ГЛАВА ПЕРВАЯ", "Глава двадцать третья. Дом"],
+        ),
         ("Buy these:\n\n1. Milk\n\n2. Eggs\n\nIntroduction\n\nDone.", [""]),
     ],
 )

@@ -13,8 +13,12 @@ _UNITS = (
     "one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|(?:thir|four|fif|six|seven|eigh|nine)teen(?:th)?"
     "|first|second|third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|eleventh|twelfth|last|premier|primero|primo"
 )
+_RUSSIAN_ORDINAL = (
+    "(?:(?:двадцать|тридцать|сорок) )?"
+    "(?:третья|(?:перв|втор|четв[её]рт|пят|шест|седьм|восьм|девят|десят|сороков|последн|[а-я]{2,10}дцат)[ая]я)"
+)
 _TENS = "(?:twen|thir|for|fif|six|seven|eigh|nine)t(?:y|ieth)"
-_NUMBER = rf"(?:\d{{1,4}}|{ROMAN}|(?i:(?:the )?(?:{_TENS}(?:[- ](?:{_UNITS}))?|{_UNITS})))\b"
+_NUMBER = rf"(?:\d{{1,4}}|{ROMAN}|(?i:(?:the )?(?:{_TENS}(?:[- ](?:{_UNITS}))?|{_UNITS})|{_RUSSIAN_ORDINAL}))\b"
 _DIVISION = (
     "chapter|book|part|volume|act|canto|stave|letter|kapitel|teil|chapitre|livre|partie|cap[ií]tulo|capitolo|parte|libro"
     "|hoofdstuk|rozdział|kapitola|luku|bölüm|bab|chương|глава|часть|розділ|κεφάλαιο"
