@@ -65,10 +65,11 @@ RUNS = {
         "scaling": "benchmarks.long_text scaling",
     },
     "books": {"voxcpm2": "benchmarks.books speak --model FOLDER/voxcpm2 --hours 2.2 --works batch wav m4b"},
-    "hollow-books": {
-        work: f"benchmarks.books speak --model FOLDER/hollow --hours 1 --works {work}"
-        for work in ("m4b", "m4b-long", "m4b-plain")
+    "book-memory": {
+        work: f"benchmarks.books speak --model FOLDER/voxcpm2 --hours 1.85 --works {work}"
+        for work in ("m4b", "m4b-long")
     },
+    "plain-book": {"m4b-plain": "benchmarks.books speak --model FOLDER/voxcpm2 --hours 1.85 --works m4b-plain"},
     "failover": {"kill": "benchmarks.failover FOLDER/voxcpm2"},
     "quality": {"record": f"benchmarks.quality record FOLDER/speech.zip {QUALITIES}"},
     "word-errors": {"score": "benchmarks.quality score FOLDER/speech.zip"},

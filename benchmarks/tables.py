@@ -152,7 +152,9 @@ def host(results: Results) -> str:
     for name, run in (
         ("An H100's, with a named key", "host-h100"),
         ("An H200's", "host-h200-pcm"),
-        ("An H200's", "host-h200-mp3"),
+        ("A fast one, of an H200", "host-h200-mp3"),
+        ("A middling one, of an H100", "host-h100-mp3"),
+        ("A slow one, of an H100", "host-h100-slow"),
     ):
         for row in results.rows(run, "load"):
             carried = "Yes" if _is_carried(row) else "No"
@@ -224,17 +226,17 @@ In bfloat16, six sentences in each of the {buckets["sentences"] // 6} batch size
 def books(results: Results) -> str:
     rows = []
     for name, source, work in (
-        ("VoxCPM2, a batch of sentences as WAV files", ("books", "voxcpm2"), "batch"),
-        ("VoxCPM2, a book as WAV", ("books", "voxcpm2"), "wav"),
-        ("VoxCPM2, a book as M4B, with `--loudness` and `--work-dir`", ("books", "voxcpm2"), "m4b"),
-        ("Hollow, such an M4B", ("hollow-books", "m4b"), "m4b"),
-        ("Hollow, ten times the text", ("hollow-books", "m4b-long"), "m4b-long"),
-        ("Hollow, an M4B with neither flag", ("hollow-books", "m4b-plain"), "m4b-plain"),
+        ("A batch of sentences as WAV files", ("books", "voxcpm2"), "batch"),
+        ("A book as WAV", ("books", "voxcpm2"), "wav"),
+        ("A book as M4B, with `--loudness` and `--work-dir`", ("books", "voxcpm2"), "m4b"),
+        ("An M4B with neither flag", ("plain-book", "m4b-plain"), "m4b-plain"),
+        ("An M4B with both, on an H200", ("book-memory", "m4b"), "m4b"),
+        ("The same with ten times the text", ("book-memory", "m4b-long"), "m4b-long"),
     ):
         row = results.row(*source, work=work)
         share = f"{row['share_of_batch']:.2f}" if "share_of_batch" in row else ""
         rows.append([name, f"{row['audio_min'] / 60:.1f} h", _rate(row), share, f"{row['peak_mib']:,} MiB"])
-    return _table("Work | Audio | Rate | Share of the batch's | Peak memory, without the worker", rows)
+    return _table("VoxCPM2 | Audio | Rate | Share of the batch's | Peak memory, without the worker", rows)
 
 
 def word_times(results: Results) -> str:
