@@ -14,8 +14,8 @@ _UNITS = (
     "|first|second|third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|eleventh|twelfth|last|premier|primero|primo"
 )
 _RUSSIAN_ORDINAL = (
-    "(?:(?:двадцать|тридцать|сорок) )?"
-    "(?:третья|(?:перв|втор|четв[её]рт|пят|шест|седьм|восьм|девят|десят|сороков|последн|[а-я]{2,10}дцат)[ая]я)"
+    "(?:(?:двадцать|тридцать|сорок|[а-я]{3,6}десят|девяносто) )?(?:третья|последняя"
+    "|(?:перв|втор|четв[её]рт|пят|шест|седьм|восьм|девят|[а-я]{0,6}десят|[а-я]{2,10}дцат|сороков|девяност)ая)"
 )
 _TENS = "(?:twen|thir|for|fif|six|seven|eigh|nine)t(?:y|ieth)"
 _NUMBER = rf"(?:\d{{1,4}}|{ROMAN}|(?i:(?:the )?(?:{_TENS}(?:[- ](?:{_UNITS}))?|{_UNITS})|{_RUSSIAN_ORDINAL}))\b"
