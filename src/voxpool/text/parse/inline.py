@@ -102,8 +102,8 @@ _PLAIN_TEXT_RULES = [
     # A star between operands multiplies. Any other is emphasis.
     _Rule("*", r"(?<=[\d)])\*(?=[\d(])|(?<=[\d)%] |\b[a-z] )\*(?= \p{Sc}?[\d(]| [a-z](?!\w))", "×"),
     _Rule("*", r"(?<=[\w)%] )\*(?= (?!FROM)[\w(\p{Sc}])(?:(?<==[^\n]{1,60})|(?=[^=\n]{1,30}=))", "×"),
-    # Between two letters, a star outside an equation more often hides a letter of a rude word.
     _Rule("*", r"(?<=(?<![\w*])\d+)\*(?=[a-z](?!\w))|(?<=(?<![\w*])[a-z])\*(?=[\d(])", "×"),
+    # Between two letters, a star outside an equation more often hides a letter of a rude word.
     _Rule("*", r"(?<=(?<![\w*])[a-z])\*(?=[a-z](?!\w))(?:(?<==[^\n]{1,60})|(?=[^=\n]{1,30}=))", "×"),
     _Rule("*", r"(?<=\b(?i:press|dial) )\*(?=\d*(?:[ #\n]|[.,]\s))", " star "),  # It is a telephone's key.
     _Rule("*", r"(?<=\d)\*\*(?=\d)", "^"),
