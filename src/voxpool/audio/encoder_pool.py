@@ -13,7 +13,7 @@ from voxpool.system.machine import count_cores
 T = TypeVar("T")
 
 _MAX_PROCESSES = 16  # A book from an H100 keeps them all busy, and each one takes about 30 MiB.
-_NUM_THREADS = 6  # A levelled track keeps four busy. The allocator holds on to tens of MiB for each thread.
+_NUM_THREADS = 4  # A levelled track keeps four busy. The allocator holds on to tens of MiB for each thread.
 _SECONDS_IN_THREADS = 60  # This much audio is encoded sooner than a process starts.
 _FROZEN_SECONDS = 120.0  # A piece takes a second or two, so a process that is silent for this long is replaced.
 

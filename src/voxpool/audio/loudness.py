@@ -22,7 +22,9 @@ from voxpool.errors import InvalidRequestError
 _HOP_SECONDS = 0.005  # The limiter knows one peak for each hop.
 _HOPS_A_BLOCK = 20  # The meter knows one power for each block.
 _BLOCKS_A_WINDOW = 4  # ITU-R BS.1770 judges windows of 400 ms.
-_HOPS_A_READ = 6000
+# The allocator keeps the most that each thread has ever used, so a chapter is read in short parts of whole blocks.
+_HOPS_MEASURED_AT_ONCE = 1000  # The meter makes several copies of a part.
+_HOPS_LEVELLED_AT_ONCE = 3000  # Each part takes a trip to a thread.
 _SILENCE_DB = -70.0
 _MAX_MAKE_UP_DB = 12.0
 _K_WEIGHTING_OFFSET_DB = -0.691
@@ -75,7 +77,7 @@ class Leveller:
 
         Silence, and audio of under 400 ms, cannot be measured, and only have their peaks limited.
         """
-        measured = [self._peaks_and_powers(pcm) for pcm in self._read()]
+        measured = [self._peaks_and_powers(pcm) for pcm in self._read(_HOPS_MEASURED_AT_ONCE)]
         peaks = np.concatenate([peaks for peaks, _ in measured])
         powers = np.concatenate([powers for _, powers in measured])
         self._gains = self._limited_gains(peaks, self._find_gain(peaks, powers)) / FULL_SCALE
@@ -83,9 +85,9 @@ class Leveller:
     def levelled(self) -> Iterator[Samples]:
         """Give all the audio at its level, in order, with its length unchanged."""
         ramp = np.arange(self._hop, dtype=np.float32) / self._hop
-        for index, pcm in enumerate(self._read()):
-            first = index * _HOPS_A_READ
-            edges = self._gains[first : first + _HOPS_A_READ + 1, None]
+        for index, pcm in enumerate(self._read(_HOPS_LEVELLED_AT_ONCE)):
+            first = index * _HOPS_LEVELLED_AT_ONCE
+            edges = self._gains[first : first + _HOPS_LEVELLED_AT_ONCE + 1, None]
             sample_gains = np.multiply(np.diff(edges, axis=0), ramp, dtype=np.float32)
             sample_gains += edges[:-1]
             samples = sample_gains.ravel()[: len(pcm)]
@@ -96,10 +98,10 @@ class Leveller:
         """Delete the audio that waits on disk."""
         self._spool.close()
 
-    def _read(self) -> Iterator[Pcm]:
-        """Give the audio from its start. Each part but the last is a whole number of blocks."""
+    def _read(self, num_hops: int) -> Iterator[Pcm]:
+        """Give the audio from its start. Each part but the last has so many hops."""
         self._spool.seek(0)
-        for data in iter(lambda: self._spool.read(2 * _HOPS_A_READ * self._hop), b""):
+        for data in iter(lambda: self._spool.read(2 * num_hops * self._hop), b""):
             yield np.frombuffer(data, np.int16)
 
     def _peaks_and_powers(self, pcm: Pcm) -> tuple[_Floats, _Floats]:

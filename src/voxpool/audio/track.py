@@ -38,7 +38,7 @@ from voxpool.system.helpers import HelperError
 logger = logging.getLogger("voxpool.projects")  # The commands print this log's warnings.
 
 _MIN_BLOCK_SECONDS = 10  # So that a sentence takes one trip to a thread.
-_MAX_BLOCK_SECONDS = 30  # While the previous block is being written, the next one grows to this.
+_MAX_BLOCK_SECONDS = 15  # While the previous block is being written, the next one grows to this.
 _LAME_LOSS_DB = 0.4  # LAME turns its input down by 3 to 5%.
 _ANY_RATE = 48_000  # Options are checked before the model's rate is known.
 

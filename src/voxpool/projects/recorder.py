@@ -32,7 +32,7 @@ _NOT_FOR_A_NAME = regex.compile(r"""[^\p{L}\p{M}\p{N}.,'’!()&—-]+""")
 _MAX_TITLE_LENGTH = 60
 _CHAPTER_LIST = ".voxpool-chapters.json"
 # Of audio. The allocator keeps the most that each thread has ever used, so a long book's memory would creep up.
-_SECONDS_BETWEEN_RELEASES = 600.0
+_SECONDS_BETWEEN_RELEASES = 120.0
 
 
 class _ChapterList(msgspec.Struct):
