@@ -152,7 +152,7 @@ def host(results: Results) -> str:
     for name, run in (
         ("An H100's, with a named key", "host-h100"),
         ("An H200's", "host-h200-pcm"),
-        ("A fast one, of an H200", "host-h200-mp3"),
+        ("A fast one, of an H100", "host-h100-fast"),
         ("A middling one, of an H100", "host-h100-mp3"),
         ("A slow one, of an H100", "host-h100-slow"),
     ):
@@ -230,7 +230,7 @@ def books(results: Results) -> str:
         ("A book as WAV", ("books", "voxcpm2"), "wav"),
         ("A book as M4B, with `--loudness` and `--work-dir`", ("books", "voxcpm2"), "m4b"),
         ("An M4B with neither flag", ("plain-book", "m4b-plain"), "m4b-plain"),
-        ("An M4B with both, on an H200", ("book-memory", "m4b"), "m4b"),
+        ("An M4B with both", ("book-memory", "m4b"), "m4b"),
         ("The same with ten times the text", ("book-memory", "m4b-long"), "m4b-long"),
     ):
         row = results.row(*source, work=work)
