@@ -43,7 +43,8 @@ class SegmentList:
         self._chapters_file = folder / "segments.jsonl"
         self._retakes = retakes
         self._chosen = {(each.text, each.chapter, each.occurrence): each for each in retakes}
-        self._seen: Counter[tuple[str, str | None]] = Counter()
+        self._retaken_texts = {each.text for each in retakes}
+        self._seen: Counter[tuple[str, str | None]] = Counter()  # How often each of those texts has come in this run.
         self._files: list[IO[bytes]] = []
 
     def add(self, text: str, chapter: str) -> int:
@@ -60,7 +61,8 @@ class SegmentList:
         except OSError as error:
             raise write_error(self.text_file, error) from None
         chosen = self._find_chosen(text, chapter, self._seen)
-        self._seen.update([(text, chapter), (text, None)])
+        if text in self._retaken_texts:
+            self._seen.update([(text, chapter), (text, None)])
         return chosen.take if chosen else 0
 
     def close(self) -> None:
@@ -99,6 +101,7 @@ class SegmentList:
             chosen.chapter = chapter
             chosen.occurrence = before[text, chapter]
         self._chosen[text, chosen.chapter, chosen.occurrence] = chosen
+        self._retaken_texts.add(text)
         self._retakes[:] = self._chosen.values()
         return chosen
 
