@@ -54,10 +54,10 @@ def encoders():
 @pytest.fixture
 def short_pieces(monkeypatch):
     """Returns the pieces that are encoded apart."""
-    pieces, encode = [], encoder_pool.EncoderPool.encode
+    pieces, submit = [], encoder_pool.EncoderPool.submit
     monkeypatch.setattr(parallel, "_MIN_PIECE_SECONDS", 1)
     monkeypatch.setattr(
-        encoder_pool.EncoderPool, "encode", lambda pool, piece: pieces.append(piece) or encode(pool, piece)
+        encoder_pool.EncoderPool, "submit", lambda pool, piece: pieces.append(piece) or submit(pool, piece)
     )
     return pieces
 
@@ -154,6 +154,26 @@ def test_processes_write_the_same_file_as_threads_and_end_with_the_track(tmp_pat
 
     assert not psutil.wait_procs(asyncio.run(in_processes()), timeout=30)[1]
     assert (tmp_path / "processes.m4b").read_bytes() == (tmp_path / "threads.m4b").read_bytes()
+
+
+def test_all_tracks_together_hold_only_a_few_more_pieces_than_there_are_encoders(tmp_path, short_pieces, monkeypatch):
+    monkeypatch.setattr(encoder_pool, "_SECONDS_IN_THREADS", 0)
+    monkeypatch.setattr(encoder_pool, "count_cores", lambda: 2)
+    answers, unanswered, ask = [], [], encoder_pool.Helper.ask
+
+    def ask_and_count(helper, piece):
+        answers.append(ask(helper, piece))
+        unanswered.append(sum(not answer.done() for answer in answers))
+        return answers[-1]
+
+    async def record_three():
+        await asyncio.gather(*(record(tmp_path / f"{n}.m4b", [MAN[:RATE], PAUSE] * 10) for n in range(3)))
+
+    monkeypatch.setattr(encoder_pool.Helper, "ask", ask_and_count)
+    asyncio.run(record_three())
+    assert len(answers) >= 30
+    assert max(unanswered) == 2 + encoder_pool._SPARE_PIECES
+    assert len({file.read_bytes() for file in tmp_path.iterdir()}) == 1
 
 
 def record_and_kill_encoders(path, most):

@@ -16,6 +16,11 @@ _MAX_PROCESSES = 16  # A book from an H100 keeps them all busy, and each one tak
 _NUM_THREADS = 4  # A levelled track keeps four busy. The allocator holds on to tens of MiB for each thread.
 _SECONDS_IN_THREADS = 60  # This much audio is encoded sooner than a process starts.
 _FROZEN_SECONDS = 120.0  # A piece takes a second or two, so a process that is silent for this long is replaced.
+_SPARE_PIECES = 4  # These wait for an encoder, so that none is idle while the next piece is being cut.
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for every core.
+    "MALLOC_MMAP_THRESHOLD_": str(512 * 1024),  # Otherwise glibc keeps room for the longest piece that it has seen.
+}
 
 
 class EncoderPool:
@@ -30,36 +35,48 @@ class EncoderPool:
         self.num_users = 0
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "voxpool-track")
         self._helpers: list[Helper[list[bytes]]] = []
+        self._room = asyncio.Semaphore(self.size + _SPARE_PIECES)  # For the pieces of all tracks together.
         self._seconds_given = 0.0
 
     async def run(self, function: Callable[..., T], *arguments: object) -> T:
         """Call a function in one of the pool's threads, which leaves the loop's own threads to live speech."""
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 
-    async def encode(self, piece: Piece) -> list[bytes]:
-        """Return a piece's packets, or raise a `HelperError`.
+    async def submit(self, piece: Piece) -> "asyncio.Future[list[bytes]]":
+        """Wait until the encoders have room for a piece, hand it over, and return its future packets.
 
-        The pool's first minute of audio is encoded in its threads, and the rest in processes that this starts.
+        A process that fails gives a `HelperError`, here or in the future.
         """
-        self._seconds_given += piece.pcm.nbytes / 2 / piece.settings.rate
-        if self._seconds_given <= _SECONDS_IN_THREADS:
-            return await self.run(encode_piece, piece)
-        if len(self._helpers) < self.size and all(helper.backlog for helper in self._helpers):
-            helper = Helper(
-                "voxpool.audio.encoder_process",
-                list[bytes],
-                start_seconds=_FROZEN_SECONDS,
-                answer_seconds=_FROZEN_SECONDS,
-                environment={"OPENBLAS_NUM_THREADS": "1"},  # NumPy would start a thread for every core.
-            )
-            self._helpers.append(helper)
-        return await min(self._helpers, key=lambda helper: helper.backlog).ask(piece)
+        await self._room.acquire()
+        try:
+            packets = self._start_encoding(piece)
+        except Exception:
+            self._room.release()
+            raise
+        packets.add_done_callback(lambda _: self._room.release())
+        return packets
 
     def close(self) -> None:
         """End the processes and the threads, without waiting for them."""
         self._threads.shutdown(wait=False)
         for helper in self._helpers:
             helper.close()
+
+    def _start_encoding(self, piece: Piece) -> "asyncio.Future[list[bytes]]":
+        """Give a piece to a thread during the pool's first minute of audio, and to a process afterwards."""
+        self._seconds_given += piece.pcm.nbytes / 2 / piece.settings.rate
+        if self._seconds_given <= _SECONDS_IN_THREADS:
+            return asyncio.get_running_loop().run_in_executor(self._threads, encode_piece, piece)
+        if len(self._helpers) < self.size and all(helper.backlog for helper in self._helpers):
+            helper = Helper(
+                "voxpool.audio.encoder_process",
+                list[bytes],
+                start_seconds=_FROZEN_SECONDS,
+                answer_seconds=_FROZEN_SECONDS,
+                environment=_ENVIRONMENT,
+            )
+            self._helpers.append(helper)
+        return min(self._helpers, key=lambda helper: helper.backlog).ask(piece)
 
 
 _pools: dict[asyncio.AbstractEventLoop, EncoderPool] = {}

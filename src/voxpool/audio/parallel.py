@@ -100,7 +100,7 @@ class ParallelWriter:
         self._pool = pool
         self._writer: AudioFileWriter | None = None
         self._cutter: PauseCutter | None = None
-        self._encoding: deque[asyncio.Task[list[bytes]]] = deque()
+        self._encoding: deque[asyncio.Future[list[bytes]]] = deque()
         self._draft = contextlib.ExitStack()
         self._draft_lock = threading.Lock()  # A thread may be opening or renaming the draft when `close` is called.
         self._is_closed = False
@@ -120,8 +120,8 @@ class ParallelWriter:
 
     def close(self) -> None:
         """Stop all work, and delete the file unless it was finished."""
-        for task in self._encoding:
-            abandon(task)
+        for packets in self._encoding:
+            abandon(packets)
         with self._draft_lock:
             self._is_closed = True
             self._draft.__exit__(GeneratorExit, GeneratorExit(), None)
@@ -157,14 +157,14 @@ class ParallelWriter:
         return [*self._cutter.feed(writer.convert_rest()), self._cutter.finish()]
 
     async def _encode(self, cut: Cut) -> None:
-        """Queue a whole piece for the pool, without waiting: it is `write` that limits the queue.
+        """Hand a whole piece to the pool once that has room, without waiting for its packets.
 
         Part of a long piece is encoded into the file before this returns, once all before it is stored.
         """
         assert self._writer
         if cut.begins_piece and cut.ends_piece:
             piece = Piece(self._writer.settings, cut.pcm.data, cut.is_last)
-            self._encoding.append(asyncio.create_task(self._pool.encode(piece)))
+            self._encoding.append(await self._pool.submit(piece))
         else:
             await self._store_encoded(most_left=0)
             await self._pool.run(self._encode_part, self._writer, cut)

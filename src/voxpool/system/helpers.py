@@ -19,6 +19,7 @@ Request = TypeVar("Request")
 Answer = TypeVar("Answer")
 
 _MAX_DEATHS = 2  # A request that this many processes have died over may be what kills them.
+_NO_ANSWER = msgspec.Raw(msgspec.msgpack.encode(None))
 
 
 class HelperError(VoxpoolError, RuntimeError):
@@ -99,8 +100,8 @@ class Helper(Generic[Answer]):
                 raise HelperDiedError(f"its process could not be started ({error})") from None
             self._child.ended.add_done_callback(self._on_end)
 
-    async def ask(self, request: object) -> Answer:
-        """Return the answer to a request, or raise a `HelperError`."""
+    def ask(self, request: object) -> "asyncio.Future[Answer]":
+        """Return the future answer to a request, of which this keeps its own copy. A failure is a `HelperError`."""
         message = msgspec.msgpack.encode(request)
         self.start()
         assert self._child
@@ -110,7 +111,7 @@ class Helper(Generic[Answer]):
                 self._child.set_timeout(self._answer_seconds)
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._waiting.append(_Pending(message, answer))
-        return await answer
+        return answer
 
     def close(self) -> None:
         """Kill the process for good, from any thread. Requests that wait for an answer fail."""
@@ -188,20 +189,23 @@ def answer_requests(request_type: type[Request], prepare: Callable[[Any], Callab
     request. An exception in that function fails only its own request.
     """
     parent, launch = join_parent(object)
-    nothing = msgspec.Raw(msgspec.msgpack.encode(None))
     try:
         answer = prepare(launch)
-        reply = _Reply(nothing)
+        reply = _Reply(_NO_ANSWER)
     except Exception as error:
-        reply = _Reply(nothing, _describe(error))  # The parent then ends this process, and sends no request.
+        reply = _Reply(_NO_ANSWER, _describe(error))  # The parent then ends this process, and sends no request.
     while True:
         parent.send(msgspec.msgpack.encode(reply))
-        message = parent.recv()
-        try:
-            result = answer(msgspec.msgpack.decode(message, type=request_type))
-            reply = _Reply(msgspec.Raw(msgspec.msgpack.encode(result)))
-        except Exception as error:
-            reply = _Reply(nothing, _describe(error))
+        reply = _reply_to(parent.recv(copy=False).buffer, request_type, answer)
+
+
+def _reply_to(message: memoryview, request_type: type[Request], answer: Callable[[Request], object]) -> _Reply:
+    """Return the answer to a request, or why there is none."""
+    try:
+        result = answer(msgspec.msgpack.decode(message, type=request_type))
+        return _Reply(msgspec.Raw(msgspec.msgpack.encode(result)))
+    except Exception as error:
+        return _Reply(_NO_ANSWER, _describe(error))
 
 
 def _describe(error: Exception) -> str:
