@@ -302,6 +302,20 @@ def test_a_long_track_holds_no_more_than_a_few_blocks(tmp_path):
     assert peak < 400 * MAN.nbytes / 4
 
 
+def test_a_long_books_index_is_in_memory_once_while_it_is_written(tmp_path):
+    with (tmp_path / "a.m4b").open("wb") as file:
+        writer = AudioFileWriter(file, "m4b", RATE)
+        for _ in range(100):
+            writer.convert(np.zeros(1000 * 1024, np.float32))
+            writer.add_packets([b"x"] * 1000)
+        tracemalloc.start()
+        writer.complete()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    index_bytes = 4 * 100 * 1000
+    assert peak < 1.5 * index_bytes
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
 def test_an_encoder_needs_no_more_memory_for_a_long_piece():
     program = """

@@ -36,6 +36,8 @@ _TEXT = 1
 _INTEGER = 21
 _IMAGES = {"image/jpeg": 13, "image/png": 14}
 
+_Parts = list[bytes | memoryview]
+
 
 class M4a(Container):
     """An MP4 file of audio. Only the packets' sizes are kept in memory: 340 kB for an hour at 48 kHz."""
@@ -53,6 +55,16 @@ class M4a(Container):
         self._data_bytes += sum(map(len, packets))
         super().add(packets)
 
+    def finish(self, summary: Summary) -> None:
+        """Write the chapters' titles, which end `mdat`, then the index and the tags, and then the true header."""
+        audio_start = len(self._header(summary))
+        titles_start = audio_start + self._data_bytes
+        titles = [_title_sample(chapter.title) for chapter in summary.chapters]
+        self._data_bytes += sum(map(len, titles))
+        self._file.writelines(titles)
+        self._file.writelines(self._movie(summary, audio_start, titles, titles_start))
+        super().finish(summary)
+
     def _header(self, summary: Summary) -> bytes:
         """Return the file's type and the start of `mdat`, with room for a size of 64 bits."""
         file_type = _box(b"ftyp", self._BRAND, bytes(4), self._BRAND, b"mp42isom")
@@ -60,33 +72,25 @@ class M4a(Container):
             return file_type + _box(b"free") + struct.pack(">I4s", 8 + self._data_bytes, b"mdat")
         return file_type + struct.pack(">I4sQ", 1, b"mdat", 16 + self._data_bytes)
 
-    def _trailer(self, summary: Summary) -> bytes:
-        """Return the chapters' titles, which end `mdat`, and then the index and the tags.
-
-        It adds the titles to the size that `_header` states, so it is called once, and before that.
-        """
-        audio_start = len(self._header(summary))
-        titles_start = audio_start + self._data_bytes
-        titles = [_title_sample(chapter.title) for chapter in summary.chapters]
-        self._data_bytes += sum(map(len, titles))
-
+    def _movie(self, summary: Summary, audio_start: int, titles: list[bytes], titles_start: int) -> _Parts:
+        """Return the box `moov`, with the index and the tags."""
         rate = self._settings.rate
         rate_and_volume = struct.pack(">IH10x", 1 << 16, 1 << 8)
         next_track = struct.pack(">24xI", _CHAPTER_TRACK + 1)
-        boxes = [
+        boxes: _Parts = [
             _timed_box(
                 b"mvhd", struct.pack(">I", rate), summary.num_samples, rate_and_volume + _IDENTITY_MATRIX + next_track
             ),
-            self._audio_track(summary, audio_start),
+            *self._audio_track(summary, audio_start),
         ]
         if titles:
-            boxes.append(self._chapter_track(summary, titles, titles_start))
+            boxes += self._chapter_track(summary, titles, titles_start)
         handler = _handler(b"mdir", b"appl")
         metadata = _full_box(b"meta", handler, _box(b"ilst", *self._items(summary)))
         boxes.append(_box(b"udta", metadata, _nero_chapters(summary.chapters)))
-        return b"".join(titles) + _box(b"moov", *boxes)
+        return _large_box(b"moov", *boxes)
 
-    def _audio_track(self, summary: Summary, start: int) -> bytes:
+    def _audio_track(self, summary: Summary, start: int) -> _Parts:
         """Return the audio's index. Its edit list skips the encoder's delay, and its last packet is cut to the end."""
         num_packets = len(self._sizes)
         duration = _ENCODER_DELAY + summary.num_samples
@@ -99,7 +103,7 @@ class M4a(Container):
         media = _media(b"soun", self._settings.rate, duration, _full_box(b"smhd", bytes(4)), table)
         chapters = _box(b"tref", _box(b"chap", struct.pack(">I", _CHAPTER_TRACK))) if summary.chapters else b""
         header = _track_header(_AUDIO_TRACK, summary.num_samples)
-        return _box(b"trak", header, _edit_list(summary.num_samples, _ENCODER_DELAY), chapters, media)
+        return _large_box(b"trak", header, _edit_list(summary.num_samples, _ENCODER_DELAY), chapters, *media)
 
     def _audio_description(self) -> bytes:
         """Return the box that tells a decoder that this is low-complexity AAC in mono."""
@@ -110,7 +114,7 @@ class M4a(Container):
         stream = _descriptor(3, struct.pack(">HB", _AUDIO_TRACK, 0) + decoder + _descriptor(6, b"\2"))
         return _box(b"mp4a", struct.pack(">6xH8xHH4xI", 1, 1, 16, rate << 16), _full_box(b"esds", stream))
 
-    def _chapter_track(self, summary: Summary, titles: list[bytes], start: int) -> bytes:
+    def _chapter_track(self, summary: Summary, titles: list[bytes], start: int) -> _Parts:
         """Return the index of the titles, each of which lasts until the next. Its times are in milliseconds."""
         end = 1000 * summary.num_samples // self._settings.rate
         times = [0, *(min(end, round(1000 * chapter.start)) for chapter in summary.chapters[1:]), end]
@@ -119,7 +123,7 @@ class M4a(Container):
         table = _sample_table(description, durations, [len(title) for title in titles], start)
         drawing = _full_box(b"gmin", struct.pack(">4H4x", 0x40, 0x8000, 0x8000, 0x8000))
         media = _media(b"text", 1000, end, _box(b"gmhd", drawing, _box(b"text", _IDENTITY_MATRIX)), table)
-        return _box(b"trak", _track_header(_CHAPTER_TRACK, summary.num_samples), media)
+        return _large_box(b"trak", _track_header(_CHAPTER_TRACK, summary.num_samples), *media)
 
     def _items(self, summary: Summary) -> list[bytes]:
         """Return the tags, as iTunes writes them."""
@@ -147,9 +151,14 @@ class M4b(M4a):
         return [*super()._items(summary), genre, _box(b"stik", _value(_INTEGER, b"\2"))]
 
 
+def _large_box(name: bytes, *parts: bytes | memoryview) -> _Parts:
+    """Return a box without joining its parts, so that a long book's index is not copied into each box around it."""
+    return [struct.pack(">I4s", 8 + sum(map(len, parts)), name), *parts]
+
+
 def _box(name: bytes, *parts: bytes) -> bytes:
     """Return a box with this content."""
-    return b"".join([struct.pack(">I4s", 8 + sum(map(len, parts)), name), *parts])
+    return b"".join(_large_box(name, *parts))
 
 
 def _full_box(name: bytes, *parts: bytes, version: int = 0, flags: int = 0) -> bytes:
@@ -191,16 +200,16 @@ def _handler(kind: bytes, maker: bytes = bytes(4)) -> bytes:
     return _full_box(b"hdlr", bytes(4), kind, maker, bytes(9))
 
 
-def _media(kind: bytes, ticks_a_second: int, duration: int, kind_header: bytes, sample_table: bytes) -> bytes:
+def _media(kind: bytes, ticks_a_second: int, duration: int, kind_header: bytes, sample_table: _Parts) -> _Parts:
     """Return the description of a track whose samples are in this very file."""
     header = _timed_box(b"mdhd", struct.pack(">I", ticks_a_second), duration, struct.pack(">H2x", _UNKNOWN_LANGUAGE))
     location = _box(b"dinf", _full_box(b"dref", struct.pack(">I", 1), _full_box(b"url ", flags=1)))
-    return _box(b"mdia", header, _handler(kind), _box(b"minf", kind_header, location, sample_table))
+    return _large_box(b"mdia", header, _handler(kind), *_large_box(b"minf", kind_header, location, *sample_table))
 
 
 def _sample_table(
     description: bytes, durations: list[tuple[int, int]], sizes: Sequence[int], start: int, more: bytes = b""
-) -> bytes:
+) -> _Parts:
     """Return the index of packets that lie side by side from `start`. Each of `durations` is a count and a length."""
     offsets = []
     for first in range(0, len(sizes), _PACKETS_A_CHUNK):
@@ -210,12 +219,12 @@ def _sample_table(
     runs = [(1, _PACKETS_A_CHUNK, 1)] if full_chunks else []
     if rest:
         runs.append((full_chunks + 1, rest, 1))
-    return _box(
+    return _large_box(
         b"stbl",
         _full_box(b"stsd", struct.pack(">I", 1), description),
         _table(b"stts", ">II", durations),
         _table(b"stsc", ">III", runs),
-        _full_box(b"stsz", struct.pack(">II", 0, len(sizes)), np.array(sizes, ">u4").tobytes()),
+        *_large_box(b"stsz", struct.pack(">8xI", len(sizes)), np.array(sizes, ">u4").view(np.uint8).data),
         _table(b"stco", ">I", offsets) if start <= _MAX_32_BITS else _table(b"co64", ">Q", offsets),
         more,
     )
