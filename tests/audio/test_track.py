@@ -146,10 +146,10 @@ def test_processes_write_the_same_file_as_threads_and_end_with_the_track(tmp_pat
     monkeypatch.setattr(encoder_pool, "_SECONDS_IN_THREADS", 0)
 
     async def in_processes():
-        with encoder_pool.shared_pool() as pool:
+        with encoder_pool.shared_pool():
             await record(tmp_path / "processes.m4b", np.array_split(np.concatenate(parts), 77))
             started = encoders()
-            assert len(started) == min(pool.size, 4)
+            assert len(started) == 1  # Four pieces are too few for a second one.
         return started
 
     assert not psutil.wait_procs(asyncio.run(in_processes()), timeout=30)[1]
@@ -167,7 +167,10 @@ def test_all_tracks_together_hold_only_a_few_more_pieces_than_there_are_encoders
         return answers[-1]
 
     async def record_three():
-        await asyncio.gather(*(record(tmp_path / f"{n}.m4b", [MAN[:RATE], PAUSE] * 10) for n in range(3)))
+        audio = np.concatenate([MAN[:RATE], PAUSE] * 10)
+        with encoder_pool.shared_pool():
+            await asyncio.gather(*(record(tmp_path / f"{n}.m4b", [audio]) for n in range(3)))
+            assert len(encoders()) == 2
 
     monkeypatch.setattr(encoder_pool.Helper, "ask", ask_and_count)
     asyncio.run(record_three())

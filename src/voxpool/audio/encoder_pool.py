@@ -26,16 +26,16 @@ _ENVIRONMENT = {
 class EncoderPool:
     """Encodes pieces on all the cores. It belongs to one event loop.
 
-    FFmpeg takes the GIL several times for each packet, so its codecs need processes. One starts whenever all the
-    others are busy.
+    FFmpeg takes the GIL several times for each packet, so its codecs need processes. They start as they are needed.
     """
 
     def __init__(self) -> None:
         self.size = min(count_cores(), _MAX_PROCESSES)
+        self.most_pieces = self.size + _SPARE_PIECES  # Of all tracks together.
         self.num_users = 0
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "voxpool-track")
         self._helpers: list[Helper[list[bytes]]] = []
-        self._room = asyncio.Semaphore(self.size + _SPARE_PIECES)  # For the pieces of all tracks together.
+        self._room = asyncio.Semaphore(self.most_pieces)
         self._seconds_given = 0.0
 
     async def run(self, function: Callable[..., T], *arguments: object) -> T:
@@ -67,7 +67,7 @@ class EncoderPool:
         self._seconds_given += piece.pcm.nbytes / 2 / piece.settings.rate
         if self._seconds_given <= _SECONDS_IN_THREADS:
             return asyncio.get_running_loop().run_in_executor(self._threads, encode_piece, piece)
-        if len(self._helpers) < self.size and all(helper.backlog for helper in self._helpers):
+        if self._needs_a_process():
             helper = Helper(
                 "voxpool.audio.encoder_process",
                 list[bytes],
@@ -77,6 +77,16 @@ class EncoderPool:
             )
             self._helpers.append(helper)
         return min(self._helpers, key=lambda helper: helper.backlog).ask(piece)
+
+    def _needs_a_process(self) -> bool:
+        """True if there is none yet, or if the spare pieces are all waiting and a core is free.
+
+        If a moment in which all are busy were enough, a long book would gather processes that it does not need.
+        """
+        if not self._helpers:
+            return True
+        num_waiting = sum(helper.backlog - 1 for helper in self._helpers)
+        return num_waiting >= _SPARE_PIECES and len(self._helpers) < self.size
 
 
 _pools: dict[asyncio.AbstractEventLoop, EncoderPool] = {}

@@ -109,7 +109,7 @@ class ParallelWriter:
         """Take the next samples. This waits if the encoders are behind."""
         for cut in await self._pool.run(self._cut, samples):
             await self._encode(cut)
-        await self._store_encoded(most_left=2 * self._pool.size)
+        await self._store_encoded(most_left=2 * self._pool.most_pieces)
 
     async def finish(self) -> None:
         """Encode the rest, and put the file in its place."""
